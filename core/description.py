@@ -1,0 +1,95 @@
+"""All that a client is told about a model."""
+
+import math
+from dataclasses import asdict, dataclass, field
+
+from ..protos import oracle_pb2 as pb
+
+FREE = -1
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of a model. `shape` is that of a row, with FREE where any size will do."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tunable:
+    """A tensor that accepts an offset: `rms` is coarse, and `cost` is a probe's share of a forward pass."""
+
+    name: str
+    shape: tuple[int, ...]
+    rms: float
+    cost: float
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that one request may hold or ask for."""
+
+    request_bytes: int = 1 << 30
+    rows: int = 1 << 22
+    probes: int = 1 << 20
+    reply_values: int = 1 << 28
+
+
+@dataclass(frozen=True)
+class Description:
+    """The fields are those of `Description` in oracle.proto, which explains each."""
+
+    name: str
+    version: str
+    inputs: tuple[Input, ...]
+    output_shape: tuple[int, ...]
+    classes: int
+    losses: tuple[str, ...]
+    tunable: dict[str, Tunable] = field(default_factory=dict)
+    weights_shared: bool = False
+    independent_rows: bool = True
+    repeatable: bool = True
+    outputs_shared: bool = False
+    device: str = "cpu"
+    path: str = "general"
+    limits: Limits = Limits()
+
+    def to_proto(self) -> pb.Description:
+        fields = asdict(self)
+        return pb.Description(**fields | {"tunable": list(fields["tunable"].values())})
+
+    @staticmethod
+    def from_proto(message: pb.Description) -> "Description":
+        limits = message.limits
+        return Description(
+            name=message.name,
+            version=message.version,
+            inputs=tuple(Input(item.name, item.dtype, tuple(item.shape)) for item in message.inputs),
+            output_shape=tuple(message.output_shape),
+            classes=message.classes,
+            losses=tuple(message.losses),
+            tunable={item.name: Tunable(item.name, tuple(item.shape), item.rms, item.cost) for item in message.tunable},
+            weights_shared=message.weights_shared,
+            independent_rows=message.independent_rows,
+            repeatable=message.repeatable,
+            outputs_shared=message.outputs_shared,
+            device=message.device,
+            path=message.path,
+            limits=Limits(limits.request_bytes, limits.rows, limits.probes, limits.reply_values),
+        )
+
+
+def fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether a shape matches one that may have FREE dimensions."""
+    return len(shape) == len(wanted) and all(w == s or (w == FREE and s > 0) for s, w in zip(shape, wanted, strict=True))
+
+
+def shape_text(wanted: tuple[int, ...]) -> str:
+    """A batch's shape as messages show it: [rows, 3, any, any]."""
+    return f"[{', '.join(['rows', *('any' if size == FREE else str(size) for size in wanted)])}]"

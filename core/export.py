@@ -1,0 +1,114 @@
+"""Turning a `torch.nn.Module` into a file that an oracle can serve."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from ..protos.errors import BadModel
+from .storage import PathLike, replacing
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+OPSET = 20
+_LARGEST_SINGLE_FILE = 1_900_000_000  # a protobuf message ends at 2 GiB
+
+
+def export(
+    module: nn.Module,
+    example: torch.Tensor | tuple[torch.Tensor, ...],
+    path: PathLike,
+    *,
+    batch_statistics: bool = False,
+) -> Path:
+    """Write `module` as ONNX, with its own parameter names and a free batch size. The module is left as it was.
+
+    `example` is a batch of any size, or a tuple of them for a module with several inputs. With `batch_statistics`,
+    batch norm uses each query's own mean and variance, as in training; dropout is off either way.
+    """
+    save(to_onnx(module, example, batch_statistics=batch_statistics), path)
+    return Path(path)
+
+
+def to_onnx(
+    module: nn.Module, example: torch.Tensor | tuple[torch.Tensor, ...], *, batch_statistics: bool = False
+) -> "ir.Model":
+    import onnx_ir as ir
+    from onnx_ir.passes import common
+
+    module = copy.deepcopy(module).cpu().eval()
+    untracked = _track_statistics(module)
+    # Tracing would take a batch of one for a fixed size.
+    examples = tuple(x.detach().cpu()[[0, -1]] for x in (example if isinstance(example, tuple) else (example,)))
+    rows = torch.export.Dim("rows")
+    shapes = torch.export.ShapesCollection()
+    for tensor in examples:
+        shapes[tensor] = {0: rows}
+    try:
+        with _quiet():
+            # The optimiser would fold batch norm, rename weights and merge those that happen to be equal.
+            program = torch.onnx.export(
+                module,
+                examples,
+                dynamic_shapes=shapes.dynamic_shapes(module, examples),
+                opset_version=OPSET,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise BadModel(f"torch cannot export the module: {str(error.__cause__ or error).splitlines()[0]}") from error
+    assert program is not None
+    model = program.model
+    for node in model.graph:
+        if node.op_type == "BatchNormalization":
+            mean = node.inputs[3]
+            if batch_statistics or (mean is not None and mean.name in untracked):
+                node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
+                node.resize_outputs(3)
+    # The exporter's metadata holds Python stack traces, and with them the paths of the owner's machine.
+    common.ClearMetadataAndDocStringPass()(model)
+    common.NameFixPass()(model)
+    return model
+
+
+def save(model: "ir.Model", path: PathLike) -> None:
+    """Write one self-contained file, unless the weights are too large for that."""
+    import onnx_ir as ir
+
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_SINGLE_FILE:
+        ir.save(model, path, "protobuf", external_data=f"{Path(path).name}.data")
+        return
+    with replacing(path) as partial:
+        ir.save(ir.external_data.load_to_model(model), partial, "protobuf")
+
+
+def _track_statistics(module: nn.Module) -> set[str]:
+    """Give every batch norm running statistics, so that each exports as one node; name the means that are new."""
+    untracked = set()
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
+            layer.running_mean, layer.running_var = torch.zeros(layer.num_features), torch.ones(layer.num_features)
+            untracked.add(f"{name}.running_mean".lstrip("."))
+    return untracked
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about its own internals, which a caller can do nothing about."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

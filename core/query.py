@@ -1,0 +1,149 @@
+"""A query and its answer, and their forms on the wire."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from ..protos import oracle_pb2 as pb
+from ..protos.codec import decode, decode_named, encode, encode_named
+from ..protos.errors import InvalidArgument
+from .probes import (
+    InputBasis,
+    InputCoordinates,
+    InputCosines,
+    InputDirections,
+    Probes,
+    WeightCoordinates,
+    WeightDirections,
+)
+
+_ANSWER_FIELDS = ("labels", "losses", "outputs", "differences")
+
+
+@dataclass(frozen=True)
+class Query:
+    """One batch, and what is asked about it. `QueryRequest` in oracle.proto explains the fields."""
+
+    inputs: Mapping[str, torch.Tensor]
+    targets: torch.Tensor | None = None
+    loss: str = ""
+    offset: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    want_labels: bool = False
+    want_losses: bool = False
+    want_outputs: bool = False
+    probes: Probes | None = None
+    mu: float = 0.0
+    central: bool = False
+    per_row: bool = False
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.inputs.values())))
+
+    @property
+    def wants_base(self) -> bool:
+        return self.want_labels or self.want_losses or self.want_outputs
+
+    @property
+    def differences_shape(self) -> tuple[int, int, int]:
+        """Probes, sides and rows."""
+        return 0 if self.probes is None else len(self.probes), 1 + self.central, self.rows if self.per_row else 1
+
+    @property
+    def evaluations(self) -> int:
+        """The charge: rows × probed passes, and the rows once more if the unprobed pass is asked for."""
+        probes, sides, _ = self.differences_shape
+        return self.rows * (probes * sides + self.wants_base)
+
+    def to_proto(self) -> pb.QueryRequest:
+        request = pb.QueryRequest(
+            inputs=encode_named(self.inputs),
+            targets=None if self.targets is None else encode(self.targets),
+            loss=self.loss,
+            offset=encode_named(self.offset),
+            want_labels=self.want_labels,
+            want_losses=self.want_losses,
+            want_outputs=self.want_outputs,
+            mu=self.mu,
+            central=self.central,
+            per_row=self.per_row,
+        )
+        if self.probes is not None:
+            request.MergeFrom(_probes_to_proto(self.probes))
+        return request
+
+    @staticmethod
+    def from_proto(request: pb.QueryRequest) -> "Query":
+        return Query(
+            inputs=decode_named(request.inputs, "input"),
+            targets=decode(request.targets, "y") if request.HasField("targets") else None,
+            loss=request.loss,
+            offset=decode_named(request.offset, "the offset of"),
+            want_labels=request.want_labels,
+            want_losses=request.want_losses,
+            want_outputs=request.want_outputs,
+            probes=_probes_from_proto(request),
+            mu=request.mu,
+            central=request.central,
+            per_row=request.per_row,
+        )
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An answer, or a block of one from `first_row` and `first_probe`. `QueryReply` gives the shapes."""
+
+    labels: torch.Tensor | None = None
+    losses: torch.Tensor | None = None
+    outputs: torch.Tensor | None = None
+    differences: torch.Tensor | None = None
+    first_row: int = 0
+    first_probe: int = 0
+
+    def to_proto(self) -> pb.QueryReply:
+        tensors = {name: encode(tensor) for name in _ANSWER_FIELDS if (tensor := getattr(self, name)) is not None}
+        return pb.QueryReply(first_row=self.first_row, first_probe=self.first_probe, **tensors)  # type: ignore[arg-type]
+
+    @staticmethod
+    def from_proto(reply: pb.QueryReply) -> "Answer":
+        tensors = {name: decode(getattr(reply, name), name) for name in _ANSWER_FIELDS if reply.HasField(name)}
+        return Answer(first_row=reply.first_row, first_probe=reply.first_probe, **tensors)
+
+
+def _probes_to_proto(probes: Probes) -> pb.QueryRequest:
+    match probes:
+        case WeightCoordinates(indices):
+            return pb.QueryRequest(weight_coordinates=pb.WeightCoordinates(indices=encode_named(indices)))
+        case WeightDirections(seeds, scales):
+            return pb.QueryRequest(weight_directions=pb.WeightDirections(seeds=seeds, scales=scales))
+        case InputCoordinates(name, index):
+            message = pb.InputProbes(input=name, coordinates=encode(index))
+        case InputDirections(name, seeds):
+            message = pb.InputProbes(input=name, directions=pb.InputProbes.Seeds(seeds=seeds))
+        case InputCosines(name, frequencies):
+            message = pb.InputProbes(input=name, cosines=pb.InputProbes.Cosines(frequencies=frequencies))
+        case InputBasis(name, basis):
+            message = pb.InputProbes(input=name, basis=encode(basis))
+    return pb.QueryRequest(input_probes=message)
+
+
+def _probes_from_proto(request: pb.QueryRequest) -> Probes | None:
+    message = request.input_probes
+    match request.WhichOneof("probes"), message.WhichOneof("kind"):
+        case None, _:
+            return None
+        case "weight_coordinates", _:
+            return WeightCoordinates(decode_named(request.weight_coordinates.indices, "the coordinates of"))
+        case "weight_directions", _:
+            directions = request.weight_directions
+            return WeightDirections(list(directions.seeds), dict(sorted(directions.scales.items())))
+        case _, "coordinates":
+            return InputCoordinates(message.input, decode(message.coordinates, "the coordinates"))
+        case _, "directions":
+            return InputDirections(message.input, list(message.directions.seeds))
+        case _, "cosines":
+            return InputCosines(message.input, list(message.cosines.frequencies))
+        case _, "basis":
+            return InputBasis(message.input, decode(message.basis, "the basis"))
+    raise InvalidArgument("input probes need coordinates, directions, cosines or a basis")

@@ -1,0 +1,1 @@
+"""The contract between oracle and client: messages, the tensor codec and the error reasons."""

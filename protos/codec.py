@@ -1,0 +1,82 @@
+"""Tensors as messages, and large requests as fragments."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+from google.protobuf.message import DecodeError
+
+from . import oracle_pb2 as pb
+from .errors import InvalidArgument, TooLarge, WrongDtype, WrongShape
+
+DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+MAX_RANK = 8
+# Well under the 4 MiB that gRPC peers and proxies accept by default.
+MESSAGE_BYTES = 1 << 20
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def encode(tensor: torch.Tensor) -> pb.Tensor:
+    array = tensor.numpy(force=True)
+    data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    return pb.Tensor(dtype=dtype_name(tensor), shape=tensor.shape, data=data)
+
+
+def decode(message: pb.Tensor, what: str) -> torch.Tensor:
+    """Read a tensor that a stranger may have sent; `what` names it in errors."""
+    if message.dtype not in DTYPES:
+        raise WrongDtype(f"{what} has dtype {message.dtype!r}; use one of {', '.join(DTYPES)}")
+    if len(message.shape) > MAX_RANK:
+        raise WrongShape(f"{what} has {len(message.shape)} dimensions; the limit is {MAX_RANK}")
+    shape, dtype, data = list(message.shape), np.dtype(message.dtype), message.data
+    # An empty tensor could otherwise claim dimensions whose product overflows.
+    plausible = min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < 1 << 40
+    if not plausible or math.prod(shape) * dtype.itemsize != len(data):
+        raise WrongShape(f"{what} has shape {shape} and dtype {message.dtype}, but {len(data)} bytes")
+    stored = np.dtype("uint8") if message.dtype == "bool" else dtype.newbyteorder("<")
+    return torch.from_numpy(np.frombuffer(data, stored).astype(dtype).reshape(shape))
+
+
+def encode_named(tensors: Mapping[str, torch.Tensor]) -> list[pb.NamedTensor]:
+    return [pb.NamedTensor(name=name, tensor=encode(tensor)) for name, tensor in tensors.items()]
+
+
+def decode_named(messages: Iterable[pb.NamedTensor], what: str) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for message in messages:
+        if message.name in tensors:
+            raise InvalidArgument(f"{what} {message.name!r} is given twice")
+        tensors[message.name] = decode(message.tensor, f"{what} {message.name!r}")
+    return tensors
+
+
+def fragments(request: pb.QueryRequest) -> Iterator[pb.QueryRequest]:
+    """The messages of one call: the request itself if it is small."""
+    data = request.SerializeToString()
+    if len(data) <= MESSAGE_BYTES:
+        yield request
+        return
+    for start in range(0, len(data), MESSAGE_BYTES):
+        yield pb.QueryRequest(fragment=data[start : start + MESSAGE_BYTES])
+
+
+def joined(messages: Iterable[pb.QueryRequest], limit: int) -> pb.QueryRequest:
+    """Undo `fragments`, and stop reading past `limit` bytes."""
+    data = bytearray()
+    for message in messages:
+        fragment = message.fragment
+        if not fragment:
+            if data:
+                raise InvalidArgument("a call holds either one whole request or fragments, not both")
+            return message
+        data += fragment
+        if len(data) > limit:
+            raise TooLarge(f"the request is over the limit of {limit:,} bytes")
+    try:
+        return pb.QueryRequest.FromString(memoryview(data))  # type: ignore[arg-type]
+    except DecodeError:
+        raise InvalidArgument("the fragments do not join into a QueryRequest") from None

@@ -1,0 +1,135 @@
+"""Typed errors, and how they cross the wire: a gRPC code, and the class's name as a stable reason."""
+
+import re
+from typing import ClassVar
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+DOMAIN = "zoracle"
+# gRPC drops a status above 8 KiB, and an error may quote what the caller sent.
+_MESSAGE_CHARACTERS = 800
+
+
+class ZoracleError(Exception):
+    """The base of every error that zoracle raises on purpose."""
+
+    code: ClassVar[grpc.StatusCode] = grpc.StatusCode.INTERNAL
+
+
+class InvalidArgument(ZoracleError, ValueError):
+    """A request, an option or a setting is wrong. Nothing was charged."""
+
+    code = grpc.StatusCode.INVALID_ARGUMENT
+
+
+class WrongShape(InvalidArgument):
+    """A tensor's shape does not fit the model."""
+
+
+class WrongDtype(InvalidArgument):
+    """A tensor's element type does not fit the model."""
+
+
+class WrongLabel(InvalidArgument):
+    """A target lies outside what the loss accepts."""
+
+
+class UnknownTensor(InvalidArgument):
+    """A name is not one of the model's inputs or tunable tensors."""
+
+
+class WrongIndex(InvalidArgument):
+    """A coordinate lies outside its tensor."""
+
+
+class NotFinite(InvalidArgument):
+    """A tensor holds a NaN or an infinity."""
+
+
+class EmptyBatch(InvalidArgument):
+    """There are no rows."""
+
+
+class BadFile(InvalidArgument):
+    """A data file, plugin or checkpoint cannot be used."""
+
+
+class BadModel(InvalidArgument):
+    """A model cannot be served as asked. `problems` lists every cause that was found."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("; ".join(problems))
+        self.problems = problems
+
+
+class TooLarge(ZoracleError):
+    """A request is past one of the oracle's stated limits."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+class BudgetExhausted(ZoracleError):
+    """A query costs more evaluations than are left."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+class UnknownModel(ZoracleError):
+    """The oracle serves no model of that name."""
+
+    code = grpc.StatusCode.NOT_FOUND
+
+
+class VersionMismatch(ZoracleError):
+    """A query, plugin or checkpoint was made for another version of the model."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class NotPermitted(ZoracleError):
+    """The owner does not offer this."""
+
+    code = grpc.StatusCode.PERMISSION_DENIED
+
+
+class ModelFailed(ZoracleError):
+    """The model could not be run. The cause is in the oracle's log, since it may describe the model."""
+
+
+class Unreachable(ZoracleError, ConnectionError):
+    """No oracle answers at the address."""
+
+    code = grpc.StatusCode.UNAVAILABLE
+
+
+def reason(kind: type[ZoracleError]) -> str:
+    """The name of an error on the wire: WRONG_SHAPE for WrongShape."""
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", kind.__name__).upper()
+
+
+_BY_REASON = {
+    reason(kind): kind for kind in list(globals().values()) if isinstance(kind, type) and issubclass(kind, ZoracleError)
+}
+
+
+def to_status(error: ZoracleError) -> grpc.Status:
+    """The rich status that carries an error to the caller."""
+    status = status_pb2.Status(code=error.code.value[0], message=str(error)[:_MESSAGE_CHARACTERS])
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason(type(error)), domain=DOMAIN))
+    rich: grpc.Status = rpc_status.to_status(status)
+    return rich
+
+
+def from_rpc_error(error: grpc.RpcError, address: str) -> ZoracleError:
+    """The typed error for a failed call, whether the oracle or the network failed it."""
+    status = rpc_status.from_call(error)
+    info = error_details_pb2.ErrorInfo()
+    if status is not None and any(detail.Unpack(info) for detail in status.details) and info.domain == DOMAIN:
+        return _BY_REASON.get(info.reason, ZoracleError)(status.message)
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
+        return Unreachable(f"cannot reach an oracle at {address}: {error.details()}")
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return Unreachable(f"the gRPC server at {address} is not an oracle")
+    return ZoracleError(f"the call to {address} failed with {error.code().name}: {error.details()}")

@@ -1,6 +1,5 @@
 """NumPy's .npz and .npy files, mapped rather than read, and never unpickled."""
 
-import math
 import shutil
 import struct
 import tempfile
@@ -63,7 +62,7 @@ def _array(file: IO[bytes], source: str) -> Array:
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, fortran, dtype = read_header(file)
-        if not dtype.hasobject and math.prod(shape):
+        if not dtype.hasobject and 0 not in shape:
             return mapped(file, file.tell(), dtype, shape, "F" if fortran else "C")
     except ValueError as error:
         raise BadFile(f"{source} is damaged, or is not a NumPy array: {error}") from None

@@ -57,8 +57,8 @@ class ArrayRows(Rows):
         return Batch(inputs, None if self._targets is None else torch.from_numpy(self._targets[indices]))
 
     def _identity(self) -> Sequence[object]:
-        inputs = self._checksums or [_sample(values, self._where)[0] for values in self._inputs.values()]
-        return [self._settings, *inputs, self._targets]
+        samples = (_sample(values, self._where)[0] for values in self._inputs.values())
+        return [self._settings, *(self._checksums or samples), self._targets]
 
 
 def from_arrays(data: Any, model: Description, options: DataOptions) -> Rows:

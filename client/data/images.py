@@ -82,8 +82,9 @@ def conversion(row: tuple[int, ...], spec: Input, options: DataOptions, what: st
     if not _holds_pixels(spec) or (len(row) == 1 and image_layout(spec) is None):
         return None
     source = _source(row, spec, options, what)
-    target = source and _target(source, spec, options, what)
-    return source and target and Conversion(source, target, options.resize == "stretch")
+    if source is None or (target := _target(source, spec, options, what)) is None:
+        return None
+    return Conversion(source, target, options.resize == "stretch")
 
 
 def square(values: int) -> tuple[int, int] | None:
@@ -116,12 +117,16 @@ def _choose(layouts: list[Layout], name: str, options: DataOptions, doubt: str) 
     return layouts[0]
 
 
+def _frame(spec: Input, options: DataOptions, what: str) -> Frame:
+    doubt = f"{what}: the model's images of shape {list(spec.shape)}"
+    return Frame.of(spec.shape, _choose(_layouts(spec.shape), "model_layout", options, doubt))
+
+
 def _source(row: tuple[int, ...], spec: Input, options: DataOptions, what: str) -> Frame | None:
     if len(row) == 1:
-        model = Frame.of(spec.shape, options.model_layout or "chw") if len(_layouts(spec.shape)) > 1 else None
-        model = model or Frame.of(spec.shape, _layouts(spec.shape)[0])
         if FREE in spec.shape or math.prod(spec.shape) != row[0]:
             return None
+        model = _frame(spec, options, what)
         layouts: list[Layout] = ["hw"] if model.channels == 1 else ["chw", "hwc"]
         layout = _choose(layouts, "layout", options, f"{what}: flat rows of {row[0]} values")
         return Frame(layout, *model.axes("chw"))
@@ -152,7 +157,7 @@ def _target(source: Frame, spec: Input, options: DataOptions, what: str) -> Fram
     if options.layout is None and fits(tuple(source.axes(source.layout)), spec.shape):
         frame = Frame.of(spec.shape, source.layout)
     else:
-        frame = Frame.of(spec.shape, _choose(_layouts(spec.shape), "model_layout", options, doubt))
+        frame = _frame(spec, options, what)
     if options.size is None:
         return frame
     size = [int(side) for side in (str(options.size).split("x") * 2)[:2]]

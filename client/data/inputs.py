@@ -36,15 +36,17 @@ class InputFit:
         if not (exact and native and not told) and 0 not in row:
             self._conversion = conversion(row, spec, options, source)
         # A matrix of floats may be a series or a spectrogram, which resizing would quietly ruin.
-        if len(row) == len(spec.shape) == 2 and like.dtype.name not in _WHITE and not told and not exact:
-            self._conversion = None
+        hint = ""
+        if self._conversion and len(row) == len(spec.shape) == 2 and not (like.dtype.name in _WHITE or told or exact):
+            self._conversion, hint = None, f"; if they are images to resize, set {option('layout')} to hw"
         if not (self._conversion or exact or _regroups(row, spec.shape)):
             raise WrongShape(
                 f"{source}: rows have shape {list(row)}, but the model's input {spec.name!r} takes "
-                f"{shape_text(spec.shape)}"
+                f"{shape_text(spec.shape)}{hint}"
             )
         self._shape = spec.shape if FREE not in spec.shape else None
 
+        # Values are divided by `_white`, which `_unit_range` says they may not pass, and multiplied by `_gain`.
         pixels = self._conversion is not None or (len(spec.shape) == 1 and square(spec.shape[0]) is not None)
         # A table holds the numbers that a uint8 input takes, and whole numbers elsewhere are those too.
         counts = self._dtype == np.uint8 and (table or like.dtype.kind in "iu") and like.dtype.name != "uint16"
@@ -82,7 +84,7 @@ class InputFit:
     def __call__(self, values: Array, where: Where) -> torch.Tensor:
         """[rows, *the input's shape], in new memory."""
         self.check(values, where)
-        if self._conversion is None and self._white == self._gain == 1:
+        if self._conversion is None and self._white == self._gain:
             tensor = torch.from_numpy(values.astype(self._dtype))
         else:
             tensor = torch.from_numpy(values.astype(np.promote_types(self._dtype, np.float32)))

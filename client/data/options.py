@@ -1,5 +1,6 @@
 """What a caller may say about data, where the data and the model leave it open."""
 
+import codecs
 import math
 import re
 from dataclasses import dataclass
@@ -57,6 +58,10 @@ class DataOptions:
             raise InvalidArgument(f"{option('size')} is {self.size!r}; write it as 224 or 240x320")
         if self.delimiter not in (None, "tab") and len(self.delimiter or "") != 1:
             raise InvalidArgument(f"{option('delimiter')} is {self.delimiter!r}; use one character, or 'tab'")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise InvalidArgument(f"{option('encoding')} is {self.encoding!r}; try cp1252 or utf-16") from None
 
     @property
     def unlabelled(self) -> bool:

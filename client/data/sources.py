@@ -1,7 +1,8 @@
 """Which reader a form of data goes to."""
 
 import os
-from collections.abc import Mapping, Sequence
+import stat
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -9,11 +10,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ...core.description import Description
-from ...protos.errors import BadFile, EmptyBatch
+from ...protos.errors import BadFile, EmptyBatch, InvalidArgument
 from .archives import read_npy, read_npz
 from .arrays import from_arrays
+from .datasets import from_dataset, from_loader
+from .items import is_picture
 from .options import DataOptions
 from .rows import Array, Joined, Rows
+from .tables import read_csv
 
 Values: TypeAlias = torch.Tensor | Array
 Inputs: TypeAlias = Values | Mapping[str, Values] | tuple[Values, ...]
@@ -22,7 +26,7 @@ Data: TypeAlias = (
     Rows | Inputs | tuple[Inputs, Values | None] | Dataset[Any] | DataLoader[Any] | Location | Sequence[Location]
 )
 
-_READERS = {".npz": read_npz, ".npy": read_npy}
+_READERS = {".npz": read_npz, ".npy": read_npy, ".csv": read_csv, ".tsv": read_csv, ".txt": read_csv}
 
 
 def as_rows(data: Data, description: Description, options: DataOptions = DataOptions()) -> Rows:  # noqa: B008
@@ -37,13 +41,29 @@ def as_rows(data: Data, description: Description, options: DataOptions = DataOpt
         if all(isinstance(part, str | os.PathLike | Rows) for part in data):
             parts = [as_rows(part, description, options) for part in data]
             return parts[0] if len(parts) == 1 else Joined(parts)
-    return from_arrays(data, description, options)
+    if isinstance(data, DataLoader):
+        return from_loader(data, description, options)
+    if isinstance(data, list) and all(isinstance(item, tuple | Mapping) or is_picture(item) for item in data):
+        return from_dataset(data, description, options)
+    if isinstance(data, list | tuple | Mapping) or hasattr(data, "__array__"):
+        return from_arrays(data, description, options)
+    if isinstance(data, Dataset | Iterable) or hasattr(data, "__getitem__"):
+        return from_dataset(data, description, options)
+    raise InvalidArgument(f"the data is a {type(data).__name__}; give (x, y), a Dataset, a DataLoader or a path")
 
 
 def _read(location: Location, model: Description, options: DataOptions) -> Rows:
+    # Pillow and torchvision are slow to import, so their readers are imported when they are needed.
+    if isinstance(location, str) and location.startswith("torchvision:"):
+        from .named import read_named
+
+        return read_named(location, model, options)
     path = Path(location).expanduser()
     try:
-        path.stat()
+        if stat.S_ISDIR(path.stat().st_mode):
+            from .folders import FolderRows
+
+            return FolderRows(path.absolute(), model, options)
         if reader := _READERS.get(path.suffix.lower()):
             return reader(path, model, options)
     except OSError as error:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -85,7 +85,7 @@ class TargetFit:
 
 def _canonical(name: str) -> str:
     """One spelling for a number, so that the folder 007 and the cell 7.0 are the same class."""
-    name = name.strip()
+    name = unicodedata.normalize("NFC", name.strip())  # macOS spells accents in folder names otherwise
     return str(int(re.split("[.,]", name)[0])) if _WHOLE.fullmatch(name) else name
 
 
@@ -127,10 +127,11 @@ def _sorted_classes(names: list[str], codes: Array, classes: int, options: DataO
             raise WrongLabel(f"{place}, and the classes {some(names)} may hold a slip; correct it, or {remedy}")
         if names != sorted(names, key=_as_people_sort):
             raise WrongLabel(
-                f"{place}, and the classes {some(names)} sort in more than one way; {remedy}, or to 'sorted' for this one"
+                f"{place}, and the classes {some(names)} sort in more than one way; "
+                f"{remedy}, or to 'sorted' for this one"
             )
     return names
 
 
-def _as_people_sort(name: str) -> Sequence[str | int]:
+def _as_people_sort(name: str) -> list[str | int]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name.casefold()))]

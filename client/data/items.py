@@ -1,0 +1,94 @@
+"""Turning rows that come one at a time, perhaps as Pillow images and in many sizes, into batches."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ...core.description import Description, Input
+from ...protos.errors import WrongShape
+from .arrays import count
+from .fields import Fields, as_array
+from .inputs import InputFit
+from .options import DataOptions
+from .rows import Array, Where, among, require_alike
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class Collator:
+    """Gives the model's inputs, and the targets as they came, for items or for a batch of the caller's making."""
+
+    def __init__(self, model: Description, options: DataOptions) -> None:
+        self._model, self._options = model, options
+
+    def items(self, items: Sequence[Fields], where: Where) -> tuple[dict[str, torch.Tensor], Array | None]:
+        inputs = {
+            spec.name: self._column([item.inputs[spec.name] for item in items], spec, where)
+            for spec in self._model.inputs
+        }
+        return inputs, stacked_targets([item.target for item in items], where)
+
+    def batch(self, batch: Fields, where: Where) -> tuple[dict[str, torch.Tensor], Array | None]:
+        arrays = {name: as_array(values, where(0)) for name, values in batch.inputs.items()}
+        targets = None if batch.target is None else as_array(batch.target, where(0))
+        count([*arrays.items(), *([] if targets is None else [("y", targets)])], f"the batch at {where(0)}")
+        return {
+            spec.name: _fitted(arrays[spec.name], spec, self._options, where) for spec in self._model.inputs
+        }, targets
+
+    def _column(self, values: Sequence[Any], spec: Input, where: Where) -> torch.Tensor:
+        # Rows of one shape and dtype are converted together, which is many times faster for small ones.
+        arrays = [pixels(value) if is_picture(value) else as_array(value, where(i)) for i, value in enumerate(values)]
+        groups: dict[object, list[int]] = defaultdict(list)
+        for i, array in enumerate(arrays):
+            groups[is_picture(values[i]), array.shape, array.dtype, i * array.size >> 22].append(i)
+        column = None
+        for rows in groups.values():
+            options = replace(self._options, layout="hwc") if is_picture(values[rows[0]]) else self._options
+            tensor = _fitted(np.stack([arrays[i] for i in rows]), spec, options, among(where, rows))
+            if column is None:
+                column = tensor.new_empty(len(values), *tensor.shape[1:])
+            require_alike(tensor.shape[1:], column.shape[1:], f"input {spec.name!r}", where(rows[0]), where(0))
+            column[rows] = tensor
+        assert column is not None
+        return column
+
+
+def stacked_targets(targets: Sequence[Any], where: Where) -> Array | None:
+    if all(target is None for target in targets):
+        return None
+    arrays = [as_array(target, where(i)) for i, target in enumerate(targets)]
+    for i, array in enumerate(arrays):
+        if targets[i] is None:
+            raise WrongShape(f"{where(i)} has no target, though other rows have")
+        require_alike(array.shape, arrays[0].shape, "y", where(i), where(0))
+    return np.stack(arrays)
+
+
+def is_picture(value: object) -> bool:
+    # Whoever holds a Pillow image has imported Pillow, so nobody else need pay for that.
+    pillow = sys.modules.get("PIL.Image")
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
+def pixels(image: "Image") -> Array:
+    """[height, width, channels] as a viewer shows the image: upright, and grey, RGB or RGBA."""
+    from PIL import ExifTags, ImageOps
+
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    # Pillow's conversions clip deeper images to 8 bits, where they should scale them.
+    if not image.mode.startswith(("I", "F")):
+        mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+    return np.atleast_3d(np.asarray(image))
+
+
+def _fitted(values: Array, spec: Input, options: DataOptions, where: Where) -> torch.Tensor:
+    return InputFit(values, spec, options, where(0))(values, where)

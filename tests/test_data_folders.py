@@ -1,0 +1,120 @@
+"""Folders of images."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from zoracle.client.data import DataOptions, as_rows
+from zoracle.core.description import Description, Input
+from zoracle.protos import errors
+
+RGB = np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8)
+GREY = RGB[..., 0]
+
+
+def read(root, shape=(8, 12, 3), count=2, **options):
+    model = Description("m", "v", (Input("in", "float32", shape),), (count,), count, ("cross_entropy",))
+    return as_rows(root, model, DataOptions(**options))
+
+
+def everything(rows):
+    return rows.take(torch.arange(len(rows)))
+
+
+def save(path, image=RGB, **arguments):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **arguments)
+
+
+def lay_out(root, names):
+    for name in names:
+        save(root / name / "a.png")
+    return root
+
+
+def test_every_kind_of_image_loads_as_a_viewer_shows_it(tmp_path):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    rgba = Image.fromarray(np.dstack([RGB, GREY[::-1]]))
+    palette = Image.fromarray(RGB).quantize(16)
+    cases = {
+        "0.PNG": (RGB, {}, RGB),
+        "1.png": (GREY, {}, np.dstack([GREY] * 3)),
+        "2.png": (GREY.astype(np.uint16) * 257, {}, np.dstack([GREY] * 3)),
+        "3.png": (rgba, {}, Image.alpha_composite(Image.new("RGBA", rgba.size, "white"), rgba).convert("RGB")),
+        "4.png": (np.rot90(RGB), {"exif": turned}, RGB),
+        "5.gif": (palette, {}, palette.convert("RGB")),
+        "6.tiff": (Image.fromarray(RGB).convert("CMYK"), {}, RGB),
+        "7.JPG": (np.full((90, 70, 3), 77, np.uint8), {}, np.full_like(RGB, 77)),
+        "8.tiff": (np.rot90(RGB), {"exif": turned}, RGB),
+        "deeper/9.bmp": (GREY > 99, {}, np.dstack([GREY > 99] * 3) * 255),
+    }
+    for name, (image, arguments, _) in cases.items():
+        save(tmp_path / "1" / name, image, **arguments)
+    for stray in ("README.md", "1/Thumbs.db", "1/._0.png", ".cache/a.png", "__MACOSX/1/a.png", "notes/a.txt"):
+        (tmp_path / stray).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / stray).write_text("stray")
+    inputs, targets = everything(read(tmp_path))
+    assert targets.tolist() == [1] * len(cases)
+    for found, (name, (_, _, expected)) in zip(inputs["in"], cases.items(), strict=True):
+        np.testing.assert_allclose(found * 255, expected, atol=1, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "option", "expected"),
+    [
+        ([str(i) for i in range(11)], 11, None, [0, 1, 10, *range(2, 10)]),
+        (["03", "07"], 10, None, [3, 7]),
+        (["cat", "dog"], 2, None, [0, 1]),
+        (["cat", "dog"], 3, "dog, bird, cat", [2, 0]),
+        (["1", "2"], 2, "1,2", [0, 1]),
+        (["c10", "c2"], 2, "sorted", [0, 1]),
+    ],
+)
+def test_class_order(tmp_path, names, classes, option, expected):
+    rows = read(lay_out(tmp_path, names), count=classes, classes=option)
+    assert everything(rows).targets.tolist() == expected
+
+
+@pytest.mark.parametrize("names", [["cat"], ["1", "2"], ["c10", "c2"], ["Zebra", "ant"], ["train", "val"], ["0", "b"]])
+def test_classes_in_doubt_name_the_option(tmp_path, names):
+    with pytest.raises(errors.InvalidArgument, match="--classes"):
+        read(lay_out(tmp_path, names))
+
+
+def test_joined_folders_must_agree_on_classes(tmp_path):
+    folders = [lay_out(tmp_path / "a", ["cat", "dog"]), lay_out(tmp_path / "b", ["ant", "cat"])]
+    with pytest.raises(errors.InvalidArgument, match="--classes"):
+        read(folders)
+    (tmp_path / "names.txt").write_text("dog\ncat\nant\n")
+    rows = read(folders, count=3, classes=str(tmp_path / "names.txt"))
+    assert everything(rows).targets.tolist() == [1, 0, 2, 1]
+
+
+def test_mixed_sizes_for_a_model_of_any_size(tmp_path):
+    save(tmp_path / "a.png")
+    save(tmp_path / "b.png", RGB[:, :9])
+    with pytest.raises(errors.WrongShape, match=r"b\.png.*--size"):
+        read(tmp_path, shape=(3, -1, -1))
+    inputs, targets = everything(read(tmp_path, shape=(3, -1, -1), size="8x9"))
+    assert targets is None
+    np.testing.assert_allclose(inputs["in"][1], RGB[:, :9].transpose(2, 0, 1) / 255, atol=1e-6)
+
+
+def test_broken_and_empty(tmp_path):
+    with pytest.raises(errors.EmptyBatch):
+        read(tmp_path)
+    (lay_out(tmp_path, "01") / "1" / "broken.jpg").write_text("not found")
+    with pytest.raises(errors.BadFile, match=r"broken\.jpg"):
+        read(tmp_path)
+
+
+def test_fingerprint_survives_a_copy_but_not_an_edit(tmp_path):
+    save(tmp_path / "a" / "0" / "a.bmp")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert read(tmp_path / "a").fingerprint == read(tmp_path / "b").fingerprint
+    save(tmp_path / "b" / "0" / "a.bmp", RGB[::-1])
+    assert read(tmp_path / "a").fingerprint != read(tmp_path / "b").fingerprint

@@ -52,9 +52,10 @@ class Numbers:
         if text.strip() and (self._mark == "." or "." not in text):
             with suppress(ValueError):
                 lines = (text.replace(",", ".") if self._mark == "," else text).split("\n")
-                values = np.loadtxt(lines, delimiter=";", comments=None, ndmin=2)
+                # Until a mark turns up, the numbers are whole, and those parse faster still.
+                values = np.loadtxt(lines, float if self._mark else np.int64, comments=None, delimiter=";", ndmin=2)
                 if values.shape == (len(rows), len(rows[0])) and len(lines) == len(rows):
-                    return values
+                    return values.astype(np.float64)
         values = np.empty((len(rows), len(rows[0])))
         for i, row in enumerate(rows):
             for j, cell in enumerate(row):

@@ -19,7 +19,8 @@ from .rows import Array, Rows, first
 from .sheet import Record, find_sheet
 from .spool import spool
 
-_CHUNK_CELLS = 1 << 16
+# Rows that are held for long set the garbage collector off, which then takes a third of the time.
+_CHUNK_ROWS, _CHUNK_CELLS = 256, 1 << 16
 _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?", "-")
 _SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average", re.IGNORECASE)
 
@@ -44,7 +45,7 @@ def _read(lines: Iterator[str], model: Description, options: DataOptions, source
     as_text = bool(model.classes) and len(columns.targets) == 1
     numeric = features + ([] if as_text else columns.targets)
     line_numbers, targets = array("q"), []
-    size = max(1, _CHUNK_CELLS // len(columns.titles))
+    size = min(_CHUNK_ROWS, 1 + _CHUNK_CELLS // len(columns.titles))
     with spool() as stored:
         while chunk := list(islice(sheet.body, size)):
             if columns.indexed:

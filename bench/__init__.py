@@ -1,0 +1,1 @@
+"""Benchmarks, and the networks and data that they and the demos use."""

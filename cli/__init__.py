@@ -1,0 +1,1 @@
+"""Commands: parse, call, print. They import torch only once they run, so that `--help` is quick."""

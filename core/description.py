@@ -39,6 +39,7 @@ class Limits:
     rows: int = 1 << 22
     probes: int = 1 << 20
     reply_values: int = 1 << 28
+    step_values: int = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,19 @@ class Description:
     path: str = "general"
     limits: Limits = Limits()
 
+    @property
+    def scales(self) -> dict[str, float]:
+        """The size of each tunable tensor's values: its RMS or, for one of zeros, the smallest RMS of the others."""
+        smallest = min((tensor.rms for tensor in self.tunable.values() if tensor.rms), default=1.0)
+        return {name: tensor.rms or smallest for name, tensor in self.tunable.items()}
+
     def to_proto(self) -> pb.Description:
         fields = asdict(self)
-        return pb.Description(**fields | {"tunable": list(fields["tunable"].values())})
+        fields["tunable"] = list(fields["tunable"].values())
+        return pb.Description(**fields)
 
     @staticmethod
     def from_proto(message: pb.Description) -> "Description":
-        limits = message.limits
         return Description(
             name=message.name,
             version=message.version,
@@ -81,13 +88,15 @@ class Description:
             outputs_shared=message.outputs_shared,
             device=message.device,
             path=message.path,
-            limits=Limits(limits.request_bytes, limits.rows, limits.probes, limits.reply_values),
+            limits=Limits(**{spec.name: value for spec, value in message.limits.ListFields()}),
         )
 
 
 def fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """Whether a shape matches one that may have FREE dimensions."""
-    return len(shape) == len(wanted) and all(w == s or (w == FREE and s > 0) for s, w in zip(shape, wanted, strict=True))
+    return len(shape) == len(wanted) and all(
+        w == s or (w == FREE and s > 0) for s, w in zip(shape, wanted, strict=True)
+    )
 
 
 def shape_text(wanted: tuple[int, ...]) -> str:

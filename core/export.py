@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 OPSET = 20
-_LARGEST_SINGLE_FILE = 1_900_000_000  # a protobuf message ends at 2 GiB
+LARGEST_SINGLE_FILE = 1_900_000_000  # a protobuf message ends at 2 GiB
 
 
 def export(
@@ -84,7 +84,7 @@ def save(model: "ir.Model", path: PathLike) -> None:
     import onnx_ir as ir
 
     tensors = [value.const_value for value in model.graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_SINGLE_FILE:
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > LARGEST_SINGLE_FILE:
         ir.save(model, path, "protobuf", external_data=f"{Path(path).name}.data")
         return
     with replacing(path) as partial:

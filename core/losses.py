@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
-OutputKind = Literal["logits", "probabilities", "log_probabilities", "values"]
+OutputKind = Literal["logits", "probabilities", "log_probabilities", "sigmoids", "values"]
 # A model that gives probabilities can give 0, and a loss must stay finite.
 SMALLEST_PROBABILITY = 1e-7
 
@@ -44,14 +44,16 @@ class Head:
         scores = computed.reshape(len(computed), -1)
         if self.subset:
             scores = scores[:, list(self.subset)]
-        if self.computed != "probabilities":
-            return scores
-        return scores.logit(SMALLEST_PROBABILITY) if scores.shape[1] == 1 else scores.clamp(SMALLEST_PROBABILITY).log()
+        if self.computed == "sigmoids":
+            return scores.logit(SMALLEST_PROBABILITY)
+        return scores.clamp(SMALLEST_PROBABILITY).log() if self.computed == "probabilities" else scores
 
     def outputs(self, scores: torch.Tensor) -> torch.Tensor:
         """Scores in the form that the model's file gives them."""
+        if self.declared == "sigmoids":
+            return scores.sigmoid()
         if self.declared == "probabilities":
-            return scores.sigmoid() if scores.shape[1] == 1 else scores.softmax(1)
+            return scores.softmax(1)
         return scores.log_softmax(1) if self.declared == "log_probabilities" else scores
 
 
@@ -130,6 +132,8 @@ def losses_for(head: Head) -> dict[str, Loss]:
     """The built-in losses that make sense for a model, its default first."""
     if not head.classes:
         return {name: LOSSES[name] for name in ("mse", "binary_cross_entropy")}
+    if head.declared == "sigmoids" and head.output_shape != (1,):
+        return {"binary_cross_entropy": LOSSES["binary_cross_entropy"]} | LOSSES
     # Scores that went through a softmax are not logits of their own.
-    separate = head.declared == "logits" or head.output_shape == (1,)
+    separate = head.declared in ("logits", "sigmoids")
     return {name: loss for name, loss in LOSSES.items() if separate or name != "binary_cross_entropy"}

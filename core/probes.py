@@ -8,6 +8,8 @@ import torch
 
 from .signs import signs
 
+_VALUES_AT_ONCE = 1 << 22
+
 
 @dataclass(frozen=True)
 class WeightCoordinates:
@@ -25,17 +27,44 @@ class WeightCoordinates:
 
 @dataclass(frozen=True)
 class WeightDirections:
-    """One probe for each seed. It moves each named tensor by its scale times seeded signs."""
+    """One probe for each seed. It moves each named tensor by its scale times seeded signs.
+
+    With a `rank`, a tensor of m rows of n values, both more than the rank, moves by left·right/√rank instead: left is
+    [m, rank] signs from the probe's seed, and right is [rank, n] signs from `factor_seed`, the same for all probes.
+    No `scales` stands for those of the model's description.
+    """
 
     seeds: Sequence[int]
     scales: Mapping[str, float]
+    rank: int = 0
+    factor_seed: int = 0
 
     def __len__(self) -> int:
         return len(self.seeds)
 
     def vectors(self, probes: slice, name: str, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         """[probes, *shape]: the named tensor's part of some of the directions."""
-        return (signs(self.seeds[probes], name, math.prod(shape), device=device) * self.scales[name]).view(-1, *shape)
+        return self._expanded(signs(self.seeds[probes], name, self.freedom(shape), device=device), name, shape)
+
+    def combined(self, sizes: Sequence[float], name: str, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+        """Σ sizes[i] · direction i, for the named tensor."""
+        count = self.freedom(shape)
+        total, some = torch.zeros(count, dtype=torch.float32, device=device), max(1, _VALUES_AT_ONCE // count)
+        for start in range(0, len(self), some):
+            part = signs(self.seeds[start : start + some], name, count, device=device)
+            total.addmv_(part.T, total.new_tensor(sizes[start : start + some]))
+        return self._expanded(total[None], name, shape)[0]
+
+    def freedom(self, shape: Sequence[int]) -> int:
+        """How many signs a direction has in a tensor of this shape."""
+        return shape[0] * self.rank if 0 < self.rank < min(shape[0], math.prod(shape[1:])) else math.prod(shape)
+
+    def _expanded(self, free: torch.Tensor, name: str, shape: Sequence[int]) -> torch.Tensor:
+        if free.shape[1] == math.prod(shape):
+            return (free * self.scales[name]).view(-1, *shape)
+        right = signs([self.factor_seed], f"{name}/right", self.rank * math.prod(shape[1:]), device=free.device)
+        left = free.reshape(-1, self.rank) * (self.scales[name] / math.sqrt(self.rank))
+        return (left @ right.reshape(self.rank, -1)).view(-1, *shape)
 
 
 @dataclass(frozen=True)
@@ -61,13 +90,14 @@ class InputDirections:
 
     input: str
     seeds: Sequence[int]
+    first_row: int = 0
 
     def __len__(self) -> int:
         return len(self.seeds)
 
     def vectors(self, probes: slice, batch: torch.Tensor, first_row: int = 0) -> torch.Tensor:
         """[probes, rows, *row], for a batch that may be the rows from `first_row` of a larger one."""
-        start = first_row * batch[0].numel()
+        start = (self.first_row + first_row) * batch[0].numel()
         moved = signs(self.seeds[probes], self.input, batch.numel(), start=start, device=batch.device)
         return moved.reshape(-1, *batch.shape)
 

@@ -8,6 +8,7 @@ import torch
 from ..protos import oracle_pb2 as pb
 from ..protos.codec import decode, decode_named, encode, encode_named
 from ..protos.errors import InvalidArgument
+from .offset import Offset, directions_from_proto, directions_to_proto
 from .probes import (
     InputBasis,
     InputCoordinates,
@@ -18,7 +19,7 @@ from .probes import (
     WeightDirections,
 )
 
-_ANSWER_FIELDS = ("labels", "losses", "outputs", "differences")
+ANSWER_FIELDS = ("labels", "losses", "outputs", "differences")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Query:
     inputs: Mapping[str, torch.Tensor]
     targets: torch.Tensor | None = None
     loss: str = ""
-    offset: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    offset: Offset = field(default_factory=Offset)
     want_labels: bool = False
     want_losses: bool = False
     want_outputs: bool = False
@@ -61,7 +62,7 @@ class Query:
             inputs=encode_named(self.inputs),
             targets=None if self.targets is None else encode(self.targets),
             loss=self.loss,
-            offset=encode_named(self.offset),
+            offset=self.offset.to_proto() if self.offset else None,
             want_labels=self.want_labels,
             want_losses=self.want_losses,
             want_outputs=self.want_outputs,
@@ -79,7 +80,7 @@ class Query:
             inputs=decode_named(request.inputs, "input"),
             targets=decode(request.targets, "y") if request.HasField("targets") else None,
             loss=request.loss,
-            offset=decode_named(request.offset, "the offset of"),
+            offset=Offset.from_proto(request.offset),
             want_labels=request.want_labels,
             want_losses=request.want_losses,
             want_outputs=request.want_outputs,
@@ -101,13 +102,19 @@ class Answer:
     first_row: int = 0
     first_probe: int = 0
 
+    def across(self) -> torch.Tensor:
+        """[probes, rows or 1]: the difference from the unprobed loss or, for central probes, from that at −μ."""
+        assert self.differences is not None
+        plus, *minus = self.differences.unbind(1)
+        return plus - minus[0] if minus else plus
+
     def to_proto(self) -> pb.QueryReply:
-        tensors = {name: encode(tensor) for name in _ANSWER_FIELDS if (tensor := getattr(self, name)) is not None}
+        tensors = {name: encode(tensor) for name in ANSWER_FIELDS if (tensor := getattr(self, name)) is not None}
         return pb.QueryReply(first_row=self.first_row, first_probe=self.first_probe, **tensors)  # type: ignore[arg-type]
 
     @staticmethod
     def from_proto(reply: pb.QueryReply) -> "Answer":
-        tensors = {name: decode(getattr(reply, name), name) for name in _ANSWER_FIELDS if reply.HasField(name)}
+        tensors = {name: decode(getattr(reply, name), name) for name in ANSWER_FIELDS if reply.HasField(name)}
         return Answer(first_row=reply.first_row, first_probe=reply.first_probe, **tensors)
 
 
@@ -115,12 +122,12 @@ def _probes_to_proto(probes: Probes) -> pb.QueryRequest:
     match probes:
         case WeightCoordinates(indices):
             return pb.QueryRequest(weight_coordinates=pb.WeightCoordinates(indices=encode_named(indices)))
-        case WeightDirections(seeds, scales):
-            return pb.QueryRequest(weight_directions=pb.WeightDirections(seeds=seeds, scales=scales))
+        case WeightDirections():
+            return pb.QueryRequest(weight_directions=directions_to_proto(probes))
         case InputCoordinates(name, index):
             message = pb.InputProbes(input=name, coordinates=encode(index))
-        case InputDirections(name, seeds):
-            message = pb.InputProbes(input=name, directions=pb.InputProbes.Seeds(seeds=seeds))
+        case InputDirections(name, seeds, first_row):
+            message = pb.InputProbes(input=name, directions=pb.InputProbes.Seeds(seeds=seeds, first_row=first_row))
         case InputCosines(name, frequencies):
             message = pb.InputProbes(input=name, cosines=pb.InputProbes.Cosines(frequencies=frequencies))
         case InputBasis(name, basis):
@@ -136,12 +143,11 @@ def _probes_from_proto(request: pb.QueryRequest) -> Probes | None:
         case "weight_coordinates", _:
             return WeightCoordinates(decode_named(request.weight_coordinates.indices, "the coordinates of"))
         case "weight_directions", _:
-            directions = request.weight_directions
-            return WeightDirections(list(directions.seeds), dict(sorted(directions.scales.items())))
+            return directions_from_proto(request.weight_directions)
         case _, "coordinates":
             return InputCoordinates(message.input, decode(message.coordinates, "the coordinates"))
         case _, "directions":
-            return InputDirections(message.input, list(message.directions.seeds))
+            return InputDirections(message.input, list(message.directions.seeds), message.directions.first_row)
         case _, "cosines":
             return InputCosines(message.input, list(message.cosines.frequencies))
         case _, "basis":

@@ -39,7 +39,9 @@ def write(
 ) -> None:
     metadata = {"format": f"zoracle.{kind}", "version": str(version), "fields": json.dumps(fields)}
     # safetensors refuses tensors that share memory.
-    copies = {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    copies = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(copies, metadata))
 
@@ -51,7 +53,9 @@ def read(path: PathLike, kind: str, newest: int) -> tuple[dict[str, torch.Tensor
             metadata = file.metadata() or {}
             found = metadata.get("format", "")
             if found != f"zoracle.{kind}":
-                instead = found.replace(".", " ") if found.startswith("zoracle.") else "safetensors file of another kind"
+                instead = (
+                    found.replace(".", " ") if found.startswith("zoracle.") else "safetensors file of another kind"
+                )
                 raise BadFile(f"{path} is a {instead}, not a zoracle {kind}")
             if int(metadata["version"]) > newest:
                 raise BadFile(f"{path} has {kind} format {metadata['version']}; upgrade zoracle to read it")

@@ -25,6 +25,7 @@ from ..protos.errors import (
 )
 from .description import Description, Input, Tunable, fits, shape_text
 from .losses import LOSSES, Targets
+from .offset import Offset
 from .probes import (
     InputBasis,
     InputCoordinates,
@@ -38,6 +39,7 @@ from .probes import (
 from .query import Query
 
 MU_RANGE = (1e-12, 1e6)
+MAX_RANK = 256
 
 
 def checked(query: Query, model: Description) -> Query:
@@ -52,21 +54,25 @@ def checked(query: Query, model: Description) -> Query:
     if not query.wants_base and query.probes is None:
         raise InvalidArgument("the query asks for nothing")
     needs_targets = query.want_losses or query.probes is not None
-    query = replace(
+    return replace(
         query,
         targets=checked_targets(query.targets, query.rows, query.loss, model) if needs_targets else None,
         offset=checked_offset(query.offset, model),
         probes=None if query.probes is None else _probes(query.probes, query, model),
     )
+
+
+def require_within_limits(query: Query, model: Description) -> None:
+    """For one request. The client splits a larger query by itself."""
     output_values = query.want_outputs * query.rows * abs(math.prod(model.output_shape))
     for what, amount, limit in (
         ("rows", query.rows, model.limits.rows),
         ("probes", query.differences_shape[0], model.limits.probes),
         ("values in its answer", math.prod(query.differences_shape) + output_values, model.limits.reply_values),
+        ("values in its offset's steps", query.offset.work(model), model.limits.step_values),
     ):
         if amount > limit:
             raise TooLarge(f"the query has {amount:,} {what}; the limit is {limit:,}")
-    return query
 
 
 def checked_inputs(inputs: Mapping[str, torch.Tensor], model: Description) -> dict[str, torch.Tensor]:
@@ -82,11 +88,19 @@ def checked_inputs(inputs: Mapping[str, torch.Tensor], model: Description) -> di
     return tensors
 
 
-def checked_offset(offset: Mapping[str, torch.Tensor], model: Description) -> dict[str, torch.Tensor]:
-    for name, values in offset.items():
+def checked_offset(offset: Offset, model: Description) -> Offset:
+    for name, values in offset.dense.items():
         if values.shape != (shape := tunable(name, model).shape):
             raise WrongShape(f"the offset of {name!r} has shape {list(values.shape)}; the tensor has {list(shape)}")
-    return {name: _floats(values, f"the offset of {name!r}") for name, values in offset.items()}
+    dense = {name: _floats(values, f"the offset of {name!r}") for name, values in offset.dense.items()}
+    if dense and offset.cached:
+        raise InvalidArgument("an offset starts from dense values or from a cached one, not both")
+    if len(offset.sizes) != len(offset.steps):
+        raise WrongShape(f"the offset has {len(offset.steps)} seeds, but {len(offset.sizes)} sizes")
+    if offset.sizes:
+        _floats(torch.tensor(offset.sizes), "the sizes of the offset's steps")
+        _directions(offset.steps, model)
+    return offset if all(dense[name] is offset.dense[name] for name in dense) else replace(offset, dense=dense)
 
 
 def checked_targets(targets: torch.Tensor | None, rows: int, loss: str, model: Description) -> torch.Tensor:
@@ -182,6 +196,17 @@ def _seeds(seeds: Sequence[int]) -> list[int]:
     return list(seeds)
 
 
+def _directions(directions: WeightDirections, model: Description) -> WeightDirections:
+    if not model.tunable:
+        raise UnknownTensor("directions move tunable tensors, and the owner has made none tunable")
+    for name, scale in directions.scales.items():
+        _floats(torch.tensor(float(scale)), f"the scale of {tunable(name, model).name!r}")
+    if not 0 <= directions.rank <= MAX_RANK:
+        raise InvalidArgument(f"the rank is {directions.rank}; it must lie from 0 to {MAX_RANK}")
+    _seeds([*directions.seeds, directions.factor_seed])
+    return directions
+
+
 def _probes(probes: Probes, query: Query, model: Description) -> Probes:
     if not MU_RANGE[0] <= query.mu <= MU_RANGE[1]:
         error = InvalidArgument if math.isfinite(query.mu) else NotFinite
@@ -189,12 +214,8 @@ def _probes(probes: Probes, query: Query, model: Description) -> Probes:
     match probes:
         case WeightCoordinates(indices):
             return WeightCoordinates({n: _indices(i, tunable(n, model).size, n) for n, i in indices.items()})
-        case WeightDirections(seeds, scales):
-            if not scales:
-                raise InvalidArgument("directions must move at least one tunable tensor")
-            for name, scale in scales.items():
-                _floats(torch.tensor(float(scale)), f"the scale of {tunable(name, model).name!r}")
-            return WeightDirections(_seeds(seeds), scales)
+        case WeightDirections():
+            return _directions(probes, model)
     _require_known(probes.input, query.inputs, "input")
     return _input_probes(probes, query.inputs[probes.input])
 
@@ -206,8 +227,10 @@ def _input_probes(probes: InputProbes, batch: torch.Tensor) -> InputProbes:
     match probes:
         case InputCoordinates(_, indices):
             return InputCoordinates(name, _indices(indices, row.numel(), name))
-        case InputDirections(_, seeds):
-            return InputDirections(name, _seeds(seeds))
+        case InputDirections(_, seeds, first_row):
+            if not 0 <= first_row < 1 << 32:
+                raise WrongIndex(f"first_row is {first_row}; it must lie from 0 to 2**32 - 1")
+            return InputDirections(name, _seeds(seeds), first_row)
         case InputCosines(_, counts):
             if len(counts) != len(row) or not all(1 <= count <= size for count, size in zip(counts, row, strict=True)):
                 raise WrongShape(f"frequencies {list(counts)} do not fit rows of shape {list(row)}")

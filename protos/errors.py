@@ -88,6 +88,16 @@ class VersionMismatch(ZoracleError):
     code = grpc.StatusCode.FAILED_PRECONDITION
 
 
+class NotCached(ZoracleError):
+    """The oracle no longer holds an offset that a query refers to. The client sends it again by itself."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class NoSignal(ZoracleError):
+    """No probe moves the loss, so there is nothing to learn from."""
+
+
 class NotPermitted(ZoracleError):
     """The owner does not offer this."""
 

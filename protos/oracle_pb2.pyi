@@ -53,16 +53,18 @@ class Description(_message.Message):
         cost: float
         def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., rms: _Optional[float] = ..., cost: _Optional[float] = ...) -> None: ...
     class Limits(_message.Message):
-        __slots__ = ("request_bytes", "rows", "probes", "reply_values")
+        __slots__ = ("request_bytes", "rows", "probes", "reply_values", "step_values")
         REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         PROBES_FIELD_NUMBER: _ClassVar[int]
         REPLY_VALUES_FIELD_NUMBER: _ClassVar[int]
+        STEP_VALUES_FIELD_NUMBER: _ClassVar[int]
         request_bytes: int
         rows: int
         probes: int
         reply_values: int
-        def __init__(self, request_bytes: _Optional[int] = ..., rows: _Optional[int] = ..., probes: _Optional[int] = ..., reply_values: _Optional[int] = ...) -> None: ...
+        step_values: int
+        def __init__(self, request_bytes: _Optional[int] = ..., rows: _Optional[int] = ..., probes: _Optional[int] = ..., reply_values: _Optional[int] = ..., step_values: _Optional[int] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -114,7 +116,7 @@ class WeightCoordinates(_message.Message):
     def __init__(self, indices: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ...) -> None: ...
 
 class WeightDirections(_message.Message):
-    __slots__ = ("seeds", "scales")
+    __slots__ = ("seeds", "scales", "rank", "factor_seed")
     class ScalesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,17 +126,35 @@ class WeightDirections(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     SEEDS_FIELD_NUMBER: _ClassVar[int]
     SCALES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    FACTOR_SEED_FIELD_NUMBER: _ClassVar[int]
     seeds: _containers.RepeatedScalarFieldContainer[int]
     scales: _containers.ScalarMap[str, float]
-    def __init__(self, seeds: _Optional[_Iterable[int]] = ..., scales: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    rank: int
+    factor_seed: int
+    def __init__(self, seeds: _Optional[_Iterable[int]] = ..., scales: _Optional[_Mapping[str, float]] = ..., rank: _Optional[int] = ..., factor_seed: _Optional[int] = ...) -> None: ...
+
+class Offset(_message.Message):
+    __slots__ = ("dense", "cached", "steps", "sizes")
+    DENSE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    dense: _containers.RepeatedCompositeFieldContainer[NamedTensor]
+    cached: bytes
+    steps: WeightDirections
+    sizes: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, dense: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., cached: _Optional[bytes] = ..., steps: _Optional[_Union[WeightDirections, _Mapping]] = ..., sizes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class InputProbes(_message.Message):
     __slots__ = ("input", "coordinates", "directions", "cosines", "basis")
     class Seeds(_message.Message):
-        __slots__ = ("seeds",)
+        __slots__ = ("seeds", "first_row")
         SEEDS_FIELD_NUMBER: _ClassVar[int]
+        FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
         seeds: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, seeds: _Optional[_Iterable[int]] = ...) -> None: ...
+        first_row: int
+        def __init__(self, seeds: _Optional[_Iterable[int]] = ..., first_row: _Optional[int] = ...) -> None: ...
     class Cosines(_message.Message):
         __slots__ = ("frequencies",)
         FREQUENCIES_FIELD_NUMBER: _ClassVar[int]
@@ -178,7 +198,7 @@ class QueryRequest(_message.Message):
     inputs: _containers.RepeatedCompositeFieldContainer[NamedTensor]
     targets: Tensor
     loss: str
-    offset: _containers.RepeatedCompositeFieldContainer[NamedTensor]
+    offset: Offset
     want_labels: bool
     want_losses: bool
     want_outputs: bool
@@ -188,7 +208,7 @@ class QueryRequest(_message.Message):
     mu: float
     central: bool
     per_row: bool
-    def __init__(self, fragment: _Optional[bytes] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., loss: _Optional[str] = ..., offset: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., want_labels: _Optional[bool] = ..., want_losses: _Optional[bool] = ..., want_outputs: _Optional[bool] = ..., weight_coordinates: _Optional[_Union[WeightCoordinates, _Mapping]] = ..., weight_directions: _Optional[_Union[WeightDirections, _Mapping]] = ..., input_probes: _Optional[_Union[InputProbes, _Mapping]] = ..., mu: _Optional[float] = ..., central: _Optional[bool] = ..., per_row: _Optional[bool] = ...) -> None: ...
+    def __init__(self, fragment: _Optional[bytes] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., loss: _Optional[str] = ..., offset: _Optional[_Union[Offset, _Mapping]] = ..., want_labels: _Optional[bool] = ..., want_losses: _Optional[bool] = ..., want_outputs: _Optional[bool] = ..., weight_coordinates: _Optional[_Union[WeightCoordinates, _Mapping]] = ..., weight_directions: _Optional[_Union[WeightDirections, _Mapping]] = ..., input_probes: _Optional[_Union[InputProbes, _Mapping]] = ..., mu: _Optional[float] = ..., central: _Optional[bool] = ..., per_row: _Optional[bool] = ...) -> None: ...
 
 class QueryReply(_message.Message):
     __slots__ = ("charged", "first_row", "first_probe", "labels", "losses", "outputs", "differences")

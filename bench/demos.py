@@ -1,0 +1,53 @@
+"""Whole jobs on bundled data, with a real server and client."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..client import Progress, connect, evaluate, export, tune
+from ..oracle import serve
+from .networks import digits_cnn
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Demo:
+    """Accuracies are on rows that the job never saw. `evaluations` is the oracle's own count, scoring included."""
+
+    before: float | None
+    after: float | None
+    evaluations: int
+    seconds: float
+    device: str
+    path: str
+
+
+def digits(seed: int = 0) -> tuple[Pair, Pair]:
+    """The 1,797 handwritten digits that scikit-learn bundles (Alpaydin and Kaynak, UCI): 1,437 to train, 360 to test."""
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    x, y = torch.from_numpy(pixels / 16).float().view(-1, 1, 8, 8), torch.from_numpy(labels).long()
+    test, train = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed)).tensor_split([360])
+    return (x[train], y[train]), (x[test], y[test])
+
+
+def tune_demo(budget: int = 3_000_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
+    """Train a small CNN from random weights, which stay hidden, by loss queries alone."""
+    began = time.monotonic()
+    train, test = digits(seed)
+    with torch.random.fork_rng([]), tempfile.TemporaryDirectory() as folder:
+        torch.default_generator.manual_seed(seed)
+        server = serve(export(digits_cnn(), train[0], Path(folder, "digits.onnx")), tunable="*")
+    with server, connect(server.address) as model:
+        before = evaluate(model, test)
+        tuned = tune(model, train, budget=budget, seed=seed, progress=progress)
+        if tuned.status == "interrupted":
+            raise KeyboardInterrupt
+        after, about = evaluate(model.using(tuned.plugin), test), model.description
+        return Demo(before.accuracy, after.accuracy, server.spent, time.monotonic() - began, about.device, about.path)

@@ -1,0 +1,38 @@
+"""The `zoracle` command."""
+
+import logging
+import sys
+
+import typer
+
+from . import benchmarks, calling, hosting, output
+
+app = typer.Typer(
+    help="Black-box optimisation of a hidden ONNX model, through a loss oracle.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(benchmarks.demo)
+app.command()(hosting.check)
+app.command()(hosting.serve)
+app.command()(calling.describe)
+app.command("eval")(calling.evaluate)
+app.command()(calling.tune)
+app.command()(hosting.apply)
+app.add_typer(benchmarks.bench, name="bench")
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    try:
+        app()
+    except Exception as error:
+        from ..protos.errors import BadModel, ZoracleError
+
+        if not isinstance(error, ZoracleError):
+            raise
+        for problem in error.problems if isinstance(error, BadModel) else [str(error)]:
+            output.say(f"error: {' '.join(problem.split())}")
+        sys.exit(1)

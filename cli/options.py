@@ -1,0 +1,86 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace what is already at --out.")]
+Source = Annotated[Path, typer.Argument(metavar="MODEL.onnx|oracle.toml", show_default=False)]
+Address = Annotated[str, typer.Argument(metavar="ADDRESS", help="HOST:PORT of the oracle.", show_default=False)]
+Data = Annotated[
+    list[str], typer.Option(metavar="PATH", help="An .npz, a CSV, a folder of images or torchvision:NAME. Repeatable.")
+]
+Loss = Annotated[str, typer.Option(help="One of the losses that `describe` lists; by default the first.")]
+
+Group = Mapping[str, tuple[Any, str]]
+
+DATA: Group = {
+    "label": (str, "The column, array or key that holds the targets."),
+    "features": (str, "The columns, arrays or keys that feed the model, in its order."),
+    "classes": (str, "Class names in the model's order: a list, a file with one a line, or 'sorted'."),
+    "scale": (float, "What to divide values by: 255 for pixels, 1 to keep them."),
+    "layout": (str, "The axes of the data's images: chw, hwc or hw."),
+    "model_layout": (str, "The axes of the model's images, where its shape does not tell."),
+    "size": (str, "The image size for a model that takes any: 224 or 240x320."),
+    "resize": (str, "crop or stretch, for images of other proportions."),
+    "header": (bool, "Whether a CSV's first row names its columns."),
+    "delimiter": (str, "The character between a CSV's cells, or 'tab'."),
+    "decimal": (str, "A CSV's decimal mark."),
+    "encoding": (str, "A CSV's encoding; UTF-8 by default."),
+    "root": (str, "The folder of torchvision's data sets."),
+    "download": (bool, "Let torchvision download a data set."),
+}
+
+ENGINE: Group = {
+    "device": (str, "auto, cpu, cuda or cuda:N."),
+    "precision": (str, "What differences travel in: auto, float32, float16 or bfloat16."),
+    "compile": (str, "When to use torch.compile: auto, always or never."),
+    "memory": (str, "The memory for one query's work, such as 4GB."),
+}
+
+SERVING: Group = {
+    "listen": (str, "HOST:PORT; by default a free port of 127.0.0.1."),
+    "tunable": (list[str], "A glob of the weights that clients may tune. Repeatable."),
+    "budget": (int, "The evaluations that the oracle will answer."),
+    "share_weights": (bool, "Let clients read the tunable tensors."),
+    "share_outputs": (bool, "Let clients ask for logits or probabilities."),
+    "path": (str, "How to answer probes: auto, difference or general."),
+    **ENGINE,
+}
+
+CONNECTION: Group = {
+    "model": (str, "The model's name, if the server has several."),
+}
+
+
+def grouped(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace each named parameter of a command by a group of options. It gets those that were given, as a dict."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            for parameter, group in groups.items():
+                given[parameter] = {name: value for name in group if (value := given.pop(name)) is not None}
+            command(**given)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        added = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=Annotated[kind | None, typer.Option(help=text)],
+            )
+            for group in groups.values()
+            for name, (kind, text) in group.items()
+        ]
+        run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return run
+
+    return decorate

@@ -1,0 +1,43 @@
+"""Ways to tune. Each is a frozen set of settings that makes a learner for the training loop."""
+
+from typing import Protocol
+
+from ...core.description import Description
+from ...protos.errors import InvalidArgument
+from ..training import Learner, Setting
+from .coordinates import DeepZero, SparseAdam
+from .front import FrontEndMethod
+from .mezo import MeZO
+
+__all__ = ["METHODS", "DeepZero", "FrontEndMethod", "MeZO", "Method", "SparseAdam", "choose_method"]
+
+# Above this, a dense offset is too much to send with every step.
+LARGEST_DENSE = 4_000_000
+
+
+class Method(Protocol):
+    def learner(self, setting: Setting) -> Learner: ...
+
+
+METHODS: dict[str, Method] = {
+    "sparse-adam": SparseAdam(),
+    "deepzero": DeepZero(),
+    "mezo": MeZO(),
+    "low-rank": MeZO(rank=4),
+    "front-end": FrontEndMethod(),
+    "colour": FrontEndMethod("colour"),
+    "affine": FrontEndMethod("affine"),
+    "prompt": FrontEndMethod("prompt"),
+}
+
+
+def choose_method(method: str | Method, model: Description) -> tuple[str, Method]:
+    """A method and its name. "auto" goes by how much is tunable."""
+    if not isinstance(method, str):
+        return type(method).__name__, method
+    if method == "auto":
+        size = sum(tensor.size for tensor in model.tunable.values())
+        method = "front-end" if not size else "sparse-adam" if size <= LARGEST_DENSE else "mezo"
+    if method not in METHODS:
+        raise InvalidArgument(f"there is no method {method!r}; choose auto, {', '.join(METHODS)}")
+    return method, METHODS[method]

@@ -1,0 +1,218 @@
+"""Tuning weights by Sparse-CGE: our default, and DeepZero as published."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from ...core import storage
+from ...core.description import Description
+from ...core.plugin import Plugin
+from ...core.signs import derive_seed
+from ...protos.errors import InvalidArgument
+from ..data import Batch, image_layout
+from ..estimators import SparseCGE
+from ..model import RemoteModel
+from ..scoring import Score
+from ..shares import root_shares, zo_grasp
+from ..training import Learner, Setting
+from ..training.learner import Tensors, cosine, optimiser_state, restore_optimiser, scheduled_step
+
+USUAL_BUDGET = 2_000_000
+
+
+def tunable_sizes(model: Description) -> dict[str, int]:
+    if not model.tunable:
+        raise InvalidArgument("the owner has made no tensor tunable; use the method front-end")
+    return {name: tensor.size for name, tensor in model.tunable.items()}
+
+
+@dataclass(frozen=True)
+class SparseAdam:
+    """Adam on a small active set that is redrawn every step, with each tensor's count growing as the root of its size.
+
+    `rate` is the step size as a share of each tensor's RMS. What is left out is chosen from the budget, and the rate
+    from whether the model has learnt anything yet.
+    """
+
+    rows: int | None = None
+    probes: int | None = None
+    rate: float | None = None
+    mu: float = 5e-3
+
+    def learner(self, setting: Setting) -> Learner:
+        return _SparseAdam(self, setting)
+
+
+@dataclass(frozen=True)
+class DeepZero:
+    """The published recipe (Chen et al. 2024): ZO-GraSP's shares, SGD with momentum and a cosine, crops and flips.
+
+    A budget stretches or shrinks its schedule: the warm-up takes 3/50 of the steps, and there are 10 active sets.
+    """
+
+    sparsity: float = 0.9
+    rows: int = 256
+    epochs: int = 50
+    rate: float = 0.1
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+    mu: float = 5e-3
+    grasp_directions: int = 192
+    augment: bool = True
+
+    def learner(self, setting: Setting) -> Learner:
+        return _DeepZero(self, setting)
+
+
+class _OffsetLearner:
+    """What the two share: a dense offset, shares of it to probe, and an optimiser."""
+
+    optimiser: torch.optim.Optimizer
+    shares: Mapping[str, float]
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.sizes = setting, tunable_sizes(setting.model.description)
+        self.offset = setting.model.zero_offset()
+
+    def estimate(self, model: RemoteModel, batch: Batch, active_set: int, mu: float) -> float:
+        estimator = SparseCGE(self.offset, shares=self.shares, mu=mu, seed=self.setting.seed)
+        estimator.step = active_set
+        assert batch.targets is not None
+        return estimator.estimate(model.objective(batch.inputs, batch.targets, loss=self.setting.loss))
+
+    def view(self, model: RemoteModel) -> RemoteModel:
+        return model.at(self.offset)
+
+    def values(self) -> dict[str, torch.Tensor]:
+        return {name: parameter.detach().clone() for name, parameter in self.offset.items()}
+
+    def plugin(self, values: Tensors) -> Plugin:
+        return Plugin(self.setting.model.description.version, values)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return storage.prefixed("offset", self.offset) | optimiser_state(self.optimiser)
+
+    def restore(self, state: Tensors) -> None:
+        for name, values in storage.section("offset", state).items():
+            self.offset[name].detach().copy_(values)
+        restore_optimiser(self.optimiser, state)
+
+
+class _SparseAdam(_OffsetLearner):
+    _TUNING_RATE, _FRESH_RATE = 0.03, 0.15
+
+    def __init__(self, method: SparseAdam, setting: Setting) -> None:
+        super().__init__(setting)
+        model, size = setting.model.description, sum(self.sizes.values())
+        budget = setting.budget or min(USUAL_BUDGET, 16_000 * size)
+        self.shares = root_shares(self.sizes, method.probes or round(math.sqrt(budget / 10)))
+        probes = sum(round(self.shares[name] * self.sizes[name]) for name in self.sizes)
+        # Past a few thousand steps, larger batches buy more than more steps; and batch statistics need some rows.
+        rows = method.rows or min(256, max(16 if model.independent_rows else 32, budget // (2000 * (probes + 1))))
+        self.rows = min(rows, setting.rows)
+        self.step_cost, self.set_up_cost = self.rows * (probes + 1), 0
+        self.default_steps = max(1, budget // self.step_cost)
+        self._mu, self._asked_rate = method.mu, method.rate
+        self._rate = torch.tensor(method.rate or self._TUNING_RATE, dtype=torch.float64)
+        self.optimiser = torch.optim.Adam(
+            [{"params": [self.offset[n]], "lr": scale} for n, scale in model.scales.items()]
+        )
+
+    def set_up(self, model: RemoteModel, before: Score) -> None:
+        classes = model.description.classes
+        if self._asked_rate is None and before.accuracy is not None and before.accuracy < 1 / classes + 0.15:
+            self._rate.fill_(self._FRESH_RATE)
+
+    def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
+        return self.estimate(model, batch, step, self._mu)
+
+    def update(self, step: int, steps: int) -> None:
+        scheduled_step(self.optimiser, float(self._rate) * cosine(step, steps, 0.05))
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return super().state() | {"rate": self._rate}
+
+    def restore(self, state: Tensors) -> None:
+        super().restore(state)
+        self._rate = state["rate"].clone()
+
+
+class _DeepZero(_OffsetLearner):
+    _ROWS_A_CLASS, _ACTIVE_SETS = 25, 10
+
+    def __init__(self, method: DeepZero, setting: Setting) -> None:
+        super().__init__(setting)
+        if not 0 <= method.sparsity < 1:
+            raise InvalidArgument(f"sparsity is {method.sparsity}; it must be at least 0 and below 1")
+        model, self._method = setting.model.description, method
+        self.rows, self.shares = min(method.rows, setting.rows), {}
+        self._grasp_rows = min(self._ROWS_A_CLASS * (model.classes or 10), setting.rows)
+        pruned = sum(size for name, size in self.sizes.items() if self.offset[name].ndim > 1)
+        probes = sum(self.sizes.values()) - pruned + (pruned and max(1, round((1 - method.sparsity) * pruned)))
+        self.step_cost = self.rows * (probes + 1)
+        self.set_up_cost = 2 * self._grasp_rows * (method.grasp_directions + 1)
+        self.default_steps = method.epochs * math.ceil(setting.rows / self.rows)
+        self._active_set = torch.tensor(0)
+        self._weights = setting.model.weights() if model.weights_shared else None
+        self.optimiser = torch.optim.SGD(
+            self.offset.values(), method.rate, method.momentum, weight_decay=method.weight_decay
+        )
+
+    def set_up(self, model: RemoteModel, before: Score) -> None:
+        inputs, targets = self.setting.sample(self._grasp_rows)
+        assert targets is not None
+        self.shares = zo_grasp(
+            self.offset,
+            model.objective(inputs, targets, loss=self.setting.loss),
+            density=1 - self._method.sparsity,
+            weights=self._weights or model.description.scales,
+            directions=self._method.grasp_directions,
+            mu=self._method.mu,
+            seed=self.setting.seed,
+        )
+
+    def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
+        if self._method.augment and model.description.classes:
+            random = np.random.default_rng(derive_seed(self.setting.seed, f"crops {step}"))
+            layouts = {spec.name: image_layout(spec) for spec in model.description.inputs}
+            inputs = {
+                n: crop_and_flip(x, layout, random) if (layout := layouts[n]) else x for n, x in batch.inputs.items()
+            }
+            batch = Batch(inputs, batch.targets)
+        return self.estimate(model, batch, int(self._active_set), self._method.mu)
+
+    def update(self, step: int, steps: int) -> None:
+        # The optimiser decays the offset. With the weights known, their own share makes that a decay toward zero.
+        for name, weight in (self._weights or {}).items():
+            if (gradient := self.offset[name].grad) is not None:
+                gradient.add_(weight, alpha=self._method.weight_decay)
+        scheduled_step(self.optimiser, cosine(step, steps, 3 / 50))
+        self._active_set.fill_((step + 1) * self._ACTIVE_SETS // steps)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        shares = {name: torch.tensor(share, dtype=torch.float64) for name, share in self.shares.items()}
+        return super().state() | storage.prefixed("shares", shares) | {"active_set": self._active_set}
+
+    def restore(self, state: Tensors) -> None:
+        super().restore(state)
+        shares = storage.section("shares", state)
+        self.shares = {name: float(shares[name]) for name in self.sizes if name in shares}
+        self._active_set = state["active_set"].clone()
+
+
+def crop_and_flip(images: torch.Tensor, layout: str, random: np.random.Generator) -> torch.Tensor:
+    """Shift each image by up to an eighth of its size, filling with zeros, and mirror half of them."""
+    axes = (1 + layout.index("h"), 1 + layout.index("w"))
+    planes = images.movedim(axes, (-2, -1))
+    height, width = planes.shape[-2:]
+    padded = F.pad(planes, (width // 8, width // 8, height // 8, height // 8))
+    crops = []
+    for image in padded:
+        top, left = random.integers(2 * (height // 8) + 1), random.integers(2 * (width // 8) + 1)
+        crop = image[..., top : top + height, left : left + width]
+        crops.append(crop.flip(-1) if random.random() < 0.5 else crop)
+    return torch.stack(crops).movedim((-2, -1), axes)

@@ -1,0 +1,198 @@
+"""A hidden model, as a client holds it."""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ..core.description import Description
+from ..core.offset import Offset
+from ..core.plugin import Plugin, summed
+from ..core.probes import InputProbes, Probes, WeightCoordinates, WeightDirections, WeightProbes
+from ..core.query import Answer, Query
+from ..core.storage import PathLike
+from ..core.validation import checked, checked_offset
+from ..protos.errors import InvalidArgument, WrongDtype
+from .backend import Backend, Tag, by_passes
+from .input_gradient import InputGradient, InputProbing, with_gradient
+
+Array = torch.Tensor | np.ndarray | Sequence[Any]
+Inputs = Array | Mapping[str, Array]
+Front = tuple[str, Callable[[torch.Tensor], torch.Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class RemoteModel:
+    """`x` is a batch in the model's own layout, or a mapping of them by input name. Results are torch tensors.
+
+    `using`, `at`, `behind`, `probing` and `tagged` give views, which share the connection and its spending.
+    """
+
+    backend: Backend
+    plugin: Plugin | None = None
+    offset: Offset = field(default_factory=Offset)
+    fronts: tuple[Front, ...] = ()
+    gradient: InputGradient = field(default_factory=InputGradient)
+    tag: Tag | None = None
+
+    @property
+    def description(self) -> Description:
+        return self.backend.description
+
+    @property
+    def spent(self) -> int:
+        """Evaluations charged to this connection."""
+        return self.backend.meter.spent
+
+    @property
+    def remaining(self) -> int | None:
+        """Evaluations left under both the owner's budget and the caller's own; None if there is neither."""
+        return min((n for n in (self.backend.remaining(), self.backend.meter.remaining) if n is not None), default=None)
+
+    def loss(self, x: Inputs, y: Array, *, loss: str = "") -> torch.Tensor:
+        """A loss for each row. If `x` needs a gradient, `backward()` estimates it by probes, and pays for them then."""
+        query = Query(self._named(x), _tensor(y, "y"), loss, want_losses=True)
+        return with_gradient(self, query, _present(self.ask(query).losses).float())
+
+    def predict(self, x: Inputs) -> torch.Tensor:
+        """A label for each row."""
+        return _present(self.ask(Query(self._named(x), want_labels=True)).labels)
+
+    def outputs(self, x: Inputs) -> torch.Tensor:
+        """Logits, probabilities or values, as the model gives them, if its owner shares them."""
+        return _present(self.ask(Query(self._named(x), want_outputs=True)).outputs)
+
+    def differences(
+        self,
+        x: Inputs,
+        y: Array,
+        *,
+        coordinates: Mapping[str, Array] | None = None,
+        seeds: Sequence[int] | None = None,
+        probes: Probes | None = None,
+        mu: float = 5e-3,
+        central: bool = False,
+        per_row: bool = False,
+        loss: str = "",
+    ) -> Any:
+        """loss(w + μu) − loss(w), or with `central` loss(w + μu) − loss(w − μu): [probes], or [probes, rows].
+
+        Give one of: flat `coordinates` by tensor, for a result by tensor; `seeds`, for ±1 directions through all
+        tunable tensors; or any `probes` of `zoracle.core.probes`, those of inputs among them.
+        """
+        if sum(given is not None for given in (coordinates, seeds, probes)) != 1:
+            raise InvalidArgument("give exactly one of coordinates, seeds and probes")
+        if coordinates is not None:
+            probes = WeightCoordinates({name: _tensor(index, "coordinates") for name, index in coordinates.items()})
+        elif seeds is not None:
+            seeds = [seed.item() if isinstance(seed, np.generic | torch.Tensor) else seed for seed in seeds]
+            probes = WeightDirections(seeds, dict.fromkeys(self.description.tunable, 1.0))
+        query = Query(self._named(x), _tensor(y, "y"), loss, probes=probes, mu=mu, central=central, per_row=per_row)
+        result = self.ask(query).across()
+        result = result if per_row else result[:, 0]
+        return probes.by_tensor(result) if isinstance(probes, WeightCoordinates) else result
+
+    def objective(self, x: Inputs, y: Array, *, loss: str = "") -> "BatchLoss":
+        """The mean loss of a batch as a function of the offset, for an estimator."""
+        return BatchLoss(self, Query(self._named(x), _tensor(y, "y"), loss, want_losses=True))
+
+    def zero_offset(self) -> dict[str, torch.nn.Parameter]:
+        """Parameters for an estimator and an optimiser: an offset for each tunable tensor."""
+        tensors = self.description.tunable
+        return {name: torch.nn.Parameter(torch.zeros(tensors[name].shape, dtype=torch.float32)) for name in tensors}
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The tunable tensors' own values, with no offset, if the owner shares them."""
+        return self.backend.weights()
+
+    def using(self, plugin: Plugin | PathLike) -> Self:
+        """The model with a plugin, in place of any that this view has."""
+        plugin = plugin if isinstance(plugin, Plugin) else Plugin.load(plugin)
+        plugin.require_version(self.description.version)
+        offset = checked_offset(Offset(plugin.offset), self.description)
+        return replace(self, plugin=plugin, offset=offset, fronts=tuple((f.input, f) for f in plugin.front_ends))
+
+    def at(self, offset: Mapping[str, torch.Tensor] | Offset) -> Self:
+        """The model with more added to its tunable tensors; or, given an `Offset`, with exactly that."""
+        if not isinstance(offset, Offset):
+            more = checked_offset(Offset({n: x.detach().cpu().clone() for n, x in offset.items()}), self.description)
+            offset = Offset(summed(self.offset.dense, more.dense), self.offset.steps, self.offset.sizes)
+        return replace(self, offset=offset)
+
+    def behind(self, name: str, front: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """The model with the input `name` passed through a local function first."""
+        return replace(self, fronts=((name, front), *self.fronts))
+
+    def probing(self, settings: InputProbing) -> Self:
+        """The model with these probes behind `backward()`, in place of those that it would calibrate."""
+        return replace(self, gradient=InputGradient(settings))
+
+    def tagged(self, tag: Tag) -> Self:
+        """The model with its requests numbered under `tag`: asked again under the same tag, they cost nothing."""
+        return replace(self, tag=tag)
+
+    def ask(self, query: Query) -> Answer:
+        """Any query, at this view's offset and behind its front-ends."""
+        query = checked(replace(query, offset=self.offset), self.description)
+        meter, cost = self.backend.meter, query.evaluations
+        if isinstance(query.probes, InputProbes) and (self.fronts or not self.backend.expands_probes):
+            return by_passes(query, self.description.independent_rows, self.ask)
+        if self.fronts:
+            inputs = dict(query.inputs)
+            with torch.no_grad():
+                for name, front in self.fronts:
+                    inputs[name] = front(inputs[name]).cpu()
+            query = checked(replace(query, inputs=inputs), self.description)
+        meter.hold(cost)
+        try:
+            return self.backend.ask(query, (self.tag or Tag(secrets.token_hex(12))).request_id(cost))
+        finally:
+            meter.release(cost)
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<RemoteModel {self.description.name!r}, {self.spent:,} evaluations spent>"
+
+    def _named(self, x: Inputs) -> dict[str, torch.Tensor]:
+        named = x if isinstance(x, Mapping) else {self.description.inputs[0].name: x}
+        return {name: _tensor(value, f"input {name!r}") for name, value in named.items()}
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    """An `Objective` whose parameters are offsets, by the name of their tensor."""
+
+    model: RemoteModel
+    query: Query
+
+    def measure(
+        self, parameters: Mapping[str, torch.Tensor], probes: WeightProbes, mu: float, central: bool
+    ) -> tuple[float, torch.Tensor]:
+        answer = self.model.at(parameters).ask(replace(self.query, probes=probes, mu=mu, central=central))
+        return float(_present(answer.losses).mean()), answer.across()[:, 0]
+
+
+def _tensor(value: Array, what: str) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.cpu()
+    try:
+        array = np.array(value, order="C")
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    except (TypeError, ValueError) as error:
+        raise WrongDtype(f"{what} is not an array of numbers: {error}") from None
+
+
+def _present(tensor: torch.Tensor | None) -> torch.Tensor:
+    assert tensor is not None
+    return tensor

@@ -1,0 +1,61 @@
+"""Which rows are held out, and which make each step's batch."""
+
+import functools
+
+import numpy as np
+import torch
+
+from ...core.signs import derive_seed
+from ...protos.errors import EmptyBatch, InvalidArgument
+from ..data import Batch, Rows
+from ..scoring import Score
+
+FEWEST_ROWS = 10
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
+# An improvement must be this many standard errors. The best of many looks at a few rows is otherwise often luck.
+_CONFIDENCE = 2.0
+
+
+class Split:
+    def __init__(self, rows: Rows, held_out: Rows | int | None, budget: int | None, seed: int) -> None:
+        """`held_out` is other data, or how many of these rows; by default a fifth, if the budget allows that."""
+        self._rows, self._seed = rows, seed
+        self._order = functools.lru_cache(2)(self._shuffled)
+        if isinstance(held_out, Rows):
+            self.held_rows, self.held, self.training = held_out, torch.arange(len(held_out)), torch.arange(len(rows))
+            return
+        if len(rows) < FEWEST_ROWS:
+            raise EmptyBatch(f"there are {len(rows)} rows; it takes {FEWEST_ROWS} to train on some and hold some out")
+        affordable = _MOST_HELD_OUT if budget is None else max(FEWEST_ROWS, budget // 100)
+        count = min(round(_HELD_OUT_SHARE * len(rows)), _MOST_HELD_OUT, affordable) if held_out is None else held_out
+        if not 2 <= count < len(rows):
+            raise InvalidArgument(f"held_out is {count}; it must lie from 2 to {len(rows) - 1}")
+        order = _permutation(len(rows), seed, "held out")
+        self.held_rows, self.held, self.training = rows, order[:count].sort().values, order[count:]
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self._rows.fingerprint}/{self.held_rows.fingerprint}"
+
+    def batch(self, step: int, rows: int) -> Batch:
+        """Each epoch is shuffled afresh, and a batch may run from one into the next."""
+        rows = min(rows, len(self.training))
+        epoch, start = divmod(step * rows, len(self.training))
+        chosen = self._order(epoch)[start : start + rows]
+        if len(chosen) < rows:
+            chosen = torch.cat([chosen, self._order(epoch + 1)[: rows - len(chosen)]])
+        return self._rows.take(chosen)
+
+    def _shuffled(self, epoch: int) -> torch.Tensor:
+        return self.training[_permutation(len(self.training), self._seed, f"epoch {epoch}")]
+
+
+def _permutation(count: int, seed: int, label: str) -> torch.Tensor:
+    return torch.from_numpy(np.random.default_rng(derive_seed(seed, label)).permutation(count))
+
+
+def improves(score: Score, before: Score) -> bool:
+    """Whether the held-out rows show, beyond chance, a lower loss at no cost in accuracy."""
+    gains = before.losses - score.losses
+    sure = bool(gains.mean() > _CONFIDENCE * gains.std() / len(gains) ** 0.5)
+    return sure and (score.accuracy is None or before.accuracy is None or score.accuracy >= before.accuracy)

@@ -1,0 +1,76 @@
+"""A network that runs before the model, kept as self-contained ONNX so that it needs none of its maker's code."""
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ..protos.errors import BadFile
+from .export import to_onnx
+
+if TYPE_CHECKING:
+    import onnx
+
+_VALUES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class FrontEnd:
+    """`onnx` maps a batch of float32 to one of the same shape, which goes to the model's input named `input`."""
+
+    input: str
+    onnx: bytes
+
+    @staticmethod
+    def from_module(input: str, module: nn.Module, example: torch.Tensor) -> "FrontEnd":
+        import onnx_ir as ir
+
+        return FrontEnd(input, ir.serde.serialize_model(to_onnx(module, example.float())).SerializeToString())
+
+    def proto(self) -> "onnx.ModelProto":
+        """Plugins come from other people, so a graph that reads files or can loop without end is refused."""
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        try:
+            model = onnx.load_from_string(self.onnx)
+        except DecodeError:
+            raise BadFile("the plugin's front-end is not ONNX") from None
+        graph = model.graph
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
+        tensors = [*graph.initializer, *(tensor for a in attributes for tensor in (a.t, *a.tensors))]
+        plain = not model.functions and not graph.sparse_initializer and not any(node.domain for node in graph.node)
+        nested = any(a.HasField("g") or a.graphs or a.HasField("sparse_tensor") or a.sparse_tensors for a in attributes)
+        if (
+            len(graph.input) != 1
+            or len(graph.output) != 1
+            or not plain
+            or nested
+            or any(t.external_data for t in tensors)
+        ):
+            raise BadFile(
+                "a front-end must have one input and one output, and no subgraphs, custom nodes or side files"
+            )
+        return model
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        name, parts = self._session.get_inputs()[0].name, x.float().split(max(1, _VALUES_AT_ONCE // x[0].numel()))
+        try:
+            results = [self._session.run(None, {name: part.numpy(force=True)})[0] for part in parts]
+        except Exception as error:
+            raise BadFile(f"the plugin's front-end fails on a batch of shape {list(x.shape)}: {error}") from None
+        return torch.cat([torch.from_numpy(result) for result in results]).to(x.dtype)
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        import onnxruntime  # only now: a client without a front-end never needs it
+
+        options, model = onnxruntime.SessionOptions(), self.proto()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise BadFile(f"the plugin's front-end cannot be loaded: {error}") from None

@@ -1,0 +1,82 @@
+"""How one probe changes one value, and the bookkeeping for changes that are zero almost everywhere.
+
+One weight moves one channel of its layer, and that stays so until channels are next mixed. Such a change is *pinned*:
+it holds only the slice that moves, so its own layer and the next product need almost no work.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+Tensor = torch.Tensor
+# Pairs of an axis of the value, counted from the end as broadcasting does, and an axis of the probed tensor.
+Pins = tuple[tuple[int, int], ...]
+
+
+class Change(NamedTuple):
+    """`d` is (probed − base)/μ; for a value that is not a float, it is the probed value itself.
+
+    On a pinned axis `d` has size 1, and stands at the probe's own index along the paired axis of the probed tensor.
+    """
+
+    d: Tensor
+    pins: Pins = ()
+
+
+class Site(NamedTuple):
+    """One node under one probe: all that a rule may look at. `changes` has None for an operand that does not move."""
+
+    f: Callable[..., Tensor]
+    attrs: Mapping[str, Any]
+    x: Sequence[Tensor]
+    changes: Sequence[Change | None]
+    shape: Sequence[int]  # of the output
+    mu: Tensor
+    index: Sequence[Tensor]  # of the probed weight, [1] for each of its axes
+    carry: torch.dtype
+
+    @property
+    def change(self) -> Change:
+        """The first operand's."""
+        assert self.changes[0] is not None
+        return self.changes[0]
+
+    def at(self, x: Tensor, pins: Pins) -> Tensor:
+        """The slice of a base value that lies under the pins."""
+        for axis, source in pins:
+            if -axis <= x.ndim and x.shape[axis] > 1:
+                x = pick(x, axis, self.index[source])
+        return x
+
+    def widened(self, change: Change, shape: Sequence[int], keep: Pins = ()) -> Tensor:
+        return widened(change, shape, self.index, keep)
+
+    def narrowed(self, mixed: Collection[int]) -> tuple[list[Tensor], list[Tensor | None], Pins]:
+        """Base operands and their changes, both cut down to the pins that all changes share outside `mixed` axes."""
+        moving = [change for change in self.changes if change is not None]
+        pins = tuple(pin for pin in moving[0].pins if pin[0] not in mixed and all(pin in c.pins for c in moving))
+        ds = [None if c is None else self.widened(c, x.shape, pins) for x, c in zip(self.x, self.changes, strict=True)]
+        return [self.at(x, pins) for x in self.x], ds, pins
+
+
+def pick(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """The slice at `index`, a tensor of shape [1], keeping the axis."""
+    return x[(*[slice(None)] * (axis % x.ndim), index)]
+
+
+def widened(change: Change, shape: Sequence[int], index: Sequence[Tensor], keep: Pins = ()) -> Tensor:
+    """The change in float32 with its zeros written out, but for the pins to `keep`."""
+    d = change.d.float() if change.d.is_floating_point() else change.d
+    for axis, source in change.pins:
+        if (axis, source) not in keep:
+            here = torch.arange(shape[axis], device=d.device) == index[source]
+            d = torch.where(here.view(-1, *[1] * (-axis - 1)), d, 0)
+    return d
+
+
+def pinned_shape(shape: Sequence[int], pins: Pins) -> list[int]:
+    sizes = list(shape)
+    for axis, _ in pins:
+        sizes[axis] = 1
+    return sizes

@@ -1,0 +1,105 @@
+"""The geometry that convolutions and pools share."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+_CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+
+
+class Windows(NamedTuple):
+    """For each spatial axis. `overhang` is the padding beyond `after` that `ceil_mode` needs."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    overhang: tuple[int, ...]
+    counts: tuple[int, ...]
+
+    def padded(self, x: torch.Tensor, value: float = 0.0) -> torch.Tensor:
+        ends = [(self.before[axis], self.after[axis] + self.overhang[axis]) for axis in range(len(self.kernel))]
+        pads = [amount for pair in reversed(ends) for amount in pair]
+        return F.pad(x, pads, value=value) if any(pads) else x
+
+    def taps(self, x: torch.Tensor, padding: float = 0.0) -> list[torch.Tensor]:
+        """For each place in the kernel, the values that it meets: views of the shape of the output."""
+        x = self.padded(x, padding)
+        along = [
+            [slice(tap * dilation, tap * dilation + (count - 1) * stride + 1, stride) for tap in range(size)]
+            for size, stride, dilation, count in zip(
+                self.kernel, self.strides, self.dilations, self.counts, strict=True
+            )
+        ]
+        return [x[(..., *slices)] for slices in itertools.product(*along)]
+
+
+def windows(sizes: Sequence[int], kernel: Sequence[int], attrs: Mapping[str, Any]) -> Windows:
+    """Resolve the ONNX attributes of a Conv or a pool, for an input with these spatial sizes."""
+    rank = len(sizes)
+    strides, dilations = attrs.get("strides", (1,) * rank), attrs.get("dilations", (1,) * rank)
+    mode = attrs.get("auto_pad", "NOTSET")
+    pads = attrs.get("pads", (0,) * 2 * rank) if mode == "NOTSET" else (0,) * 2 * rank
+    axes = []
+    for axis, size in enumerate(sizes):
+        stride, span = strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
+        before, after = pads[axis], pads[rank + axis]
+        if mode.startswith("SAME"):
+            total = max(0, (math.ceil(size / stride) - 1) * stride + span - size)
+            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            after = total - before
+        room = size + before + after - span
+        count = room // stride + 1
+        # A last, partial window counts only if it starts inside the input or its leading padding.
+        if attrs.get("ceil_mode", 0) and room % stride and count * stride < size + before:
+            count += 1
+        axes.append((kernel[axis], stride, dilations[axis], before, after, max(0, (count - 1) * stride - room), count))
+    return Windows(*(tuple(column) for column in zip(*axes, strict=True)))
+
+
+def channels_last(x: torch.Tensor) -> torch.Tensor:
+    """The layout in which convolutions are fastest. Unlike `memory_format`, this works under vmap."""
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def convolve(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    geometry = windows(x.shape[2:], weight.shape[2:], attrs)
+    even = geometry.before == geometry.after
+    return _CONVOLUTIONS[x.ndim](
+        channels_last(x if even else geometry.padded(x)),
+        channels_last(weight),
+        None,
+        geometry.strides,
+        geometry.before if even else 0,
+        geometry.dilations,
+        attrs.get("group", 1),
+    )
+
+
+def max_pool(x: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    return greatest(windows(x.shape[2:], attrs["kernel_shape"], attrs).taps(x, -math.inf))
+
+
+def average_pool(x: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    geometry = windows(x.shape[2:], attrs["kernel_shape"], attrs)
+    counted, rest = torch.ones(x.shape[2:], dtype=x.dtype, device=x.device), geometry
+    if attrs.get("count_include_pad", 0):
+        none = (0,) * counted.ndim
+        counted, rest = (
+            geometry._replace(overhang=none).padded(counted, 1.0),
+            geometry._replace(before=none, after=none),
+        )
+    taps, counts = geometry.taps(x), rest.taps(counted)
+    return sum(taps[1:], taps[0]) / sum(counts[1:], counts[0])
+
+
+def greatest(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    result = tensors[0]
+    for tensor in tensors[1:]:
+        result = torch.maximum(result, tensor)
+    return result

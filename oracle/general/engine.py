@@ -1,0 +1,111 @@
+"""Probes as real forward passes of the stages that they reach."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import torch
+
+from ...core.probes import Probes, WeightProbes
+from ..engine import Group, Scorer, Tensors
+from ..hardware import Hardware
+from ..loading.graph import name_of, to_torch
+from ..loading.prepare import Prepared
+from .stages import Stage, cut
+
+
+class GeneralEngine:
+    def __init__(self, prepared: Prepared, tunable: Collection[str], hardware: Hardware) -> None:
+        self.hardware, self.device, self.survey = hardware, hardware.device, prepared.survey
+        self.output = name_of(prepared.runtime.graph.outputs[0])
+        self.stacks = self.survey.independent_rows and not prepared.trial.fixed_rows
+        self._model, self._tunable = prepared.runtime, tunable
+        # With its weights built in, the whole graph is optimised best.
+        self._whole = cut(self._model, (), self.survey, self.device)
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        return cut(self._model, self._tunable, self.survey, self.device)
+
+    @functools.cached_property
+    def weights(self) -> Tensors:
+        initializers = self._model.graph.initializers
+        return {name: to_torch(initializers[name].const_value).to(self.device) for name in self._tunable}
+
+    @property
+    def kept_per_row(self) -> int:
+        return (
+            sum(self.survey.size(name) for stage in self.stages for name in stage.session.outputs) // self.survey.rows
+        )
+
+    def run(self, inputs: Tensors, offset: Tensors, probes: Probes | None = None) -> "GeneralPass":
+        staged = bool(offset) or isinstance(probes, WeightProbes)
+        stages, values = (self.stages, {**inputs, **self.weights}) if staged else (self._whole, dict(inputs))
+        values |= {name: values[name] + delta for name, delta in offset.items()}
+        growth = max(x[0].numel() * self.survey.rows / self.survey.size(name) for name, x in inputs.items())
+        for number, stage in enumerate(stages):
+            values |= stage.session(values)
+            if probes is None:
+                values = _still_needed(values, stages[number + 1 :], self.output)
+        return GeneralPass(self, stages, values, growth)
+
+
+class GeneralPass:
+    def __init__(self, engine: GeneralEngine, stages: Sequence[Stage], values: Tensors, growth: float) -> None:
+        self._engine, self._stages, self._values = engine, stages, values
+        self.output = values[engine.output]
+        self._largest = int(len(self.output) * engine.survey.largest_per_row * growth) + 1
+
+    def stack(self, group: Group) -> int:
+        own = sum(self._values[name].numel() for name in group.names if group.vectors)
+        return self._engine.hardware.stack(self._largest, 2 * own)
+
+    def differences(self, group: Group, probes: slice, mu: float, scorer: Scorer) -> torch.Tensor:
+        count, rows, output = probes.stop - probes.start, len(self.output), self._engine.output
+        alone, together = self._reached(group.names)
+        results = []
+        for number in range(probes.start, probes.stop):
+            moved = self._moved(group, number, mu)
+            for place, stage in enumerate(alone):
+                moved |= stage.session({**self._values, **moved})
+                moved = _still_needed(moved, [*alone[place + 1 :], *together], output)
+            results.append(moved)
+        moved = {name: torch.cat([result[name] for result in results]) for name in results[0]}
+        for place, stage in enumerate(together):
+            still = [name for name in stage.session.inputs if name not in moved and name not in stage.weights]
+            repeated = {name: torch.cat([self._values[name]] * count) for name in still}
+            moved |= stage.session({**self._values, **repeated, **moved})
+            moved = _still_needed(moved, together[place + 1 :], output)
+        probed = (
+            moved[output].unflatten(0, (count, rows))
+            if output in moved
+            else self.output.expand(count, *self.output.shape)
+        )
+        return scorer.differences(probed)
+
+    def _reached(self, names: Collection[str]) -> tuple[list[Stage], list[Stage]]:
+        """The stages that a probe changes: those that it must run alone, and then those that a stack can share."""
+        moving, stages, alone = set(names), [], 0
+        for stage in self._stages:
+            if not moving.isdisjoint(stage.session.inputs):
+                moving.update(stage.session.outputs)
+                stages.append(stage)
+                if not (self._engine.stacks and stage.stackable and stage.weights.isdisjoint(names)):
+                    alone = len(stages)
+        return stages[:alone], stages[alone:]
+
+    def _moved(self, group: Group, number: int, mu: float) -> dict[str, torch.Tensor]:
+        """Probed copies: undoing a probe in place would let the weights drift."""
+        if group.coordinates is not None:
+            probed = self._values[group.names[0]].clone(memory_format=torch.contiguous_format)
+            probed.view(-1)[int(group.coordinates[number])] += mu
+            return {group.names[0]: probed}
+        assert group.vectors is not None
+        bases = {name: self._values[name] for name in group.names}
+        return {
+            name: x.add(group.vectors(slice(number, number + 1), name, x)[0], alpha=mu) for name, x in bases.items()
+        }
+
+
+def _still_needed(values: Tensors, stages: Sequence[Stage], output: str) -> dict[str, torch.Tensor]:
+    needed = {output, *(name for stage in stages for name in stage.session.inputs)}
+    return {name: value for name, value in values.items() if name in needed}

@@ -1,0 +1,95 @@
+"""The device that a model runs on, and how much to give it at once."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psutil
+import torch
+
+from ..protos.errors import BadModel
+
+T = TypeVar("T")
+
+# Beyond these a larger stack is no faster: on a CPU it leaves the cache, and a GPU is already full.
+_CPU_TENSOR_BYTES = 8 << 20
+_DEFAULT_MEMORY = 6 << 30
+_LARGEST_STACK = 1024
+# Unfused rules keep about this many float32 tensors alive beside the largest one.
+_TEMPORARIES = 7
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`memory` is for the work on one query, in bytes, beyond the model's weights."""
+
+    device: torch.device
+    memory: int
+
+    @staticmethod
+    def choose(asked: str, memory: int | None) -> "Hardware":
+        """`asked` is auto, cpu, cuda or cuda:N. Only auto may settle for the CPU."""
+        if asked == "auto":
+            asked = "cuda" if torch.cuda.is_available() else "cpu"
+        if asked == "cpu":
+            return Hardware(torch.device("cpu"), memory or min(_DEFAULT_MEMORY, psutil.virtual_memory().available // 2))
+        device = torch.device("cuda", torch.device(asked).index or 0)
+        if device.index >= torch.cuda.device_count():
+            raise BadModel(f"device {asked} was asked for, but torch finds {torch.cuda.device_count()} GPUs; use auto")
+        return Hardware(device, memory or min(_DEFAULT_MEMORY, torch.cuda.mem_get_info(device)[0] // 2))
+
+    @property
+    def fast_dtype(self) -> torch.dtype:
+        """The narrowest type in which this device's convolutions are faster than in float32."""
+        if self.device.type == "cuda":
+            return torch.float16
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+    def stack(self, largest: int, besides: int = 0) -> int:
+        """How many probes to run at once, when each has tensors of up to `largest` values, and keeps `besides` more."""
+        fitting = self.memory * 3 // 4 // (4 * (largest * (1 + _TEMPORARIES) + besides))
+        if self.device.type == "cpu":
+            fitting = min(fitting, _CPU_TENSOR_BYTES // (4 * largest))
+        return max(1, min(fitting, _LARGEST_STACK))
+
+    def rows_that_fit(self, largest: int, kept: int) -> int:
+        """The most rows in one pass, when each has tensors of up to `largest` values and keeps `kept` for probes."""
+        return self.memory // (4 * (largest * (1 + _TEMPORARIES) + kept))
+
+    def rows(self, largest: int, kept: int) -> int:
+        """How many independent rows to run at once, leaving room for a stack."""
+        fitting = self.rows_that_fit(largest, kept) // 4
+        if self.device.type == "cpu":
+            fitting = min(fitting, max(4, _CPU_TENSOR_BYTES // (4 * largest)))
+        return max(1, fitting)
+
+    def compute(self, work: Callable[[], T]) -> T:
+        """Run `work` on the one thread that computes, in turn with other callers."""
+
+        def exactly() -> T:
+            with _without_tf32() if self.device.type == "cuda" else contextlib.nullcontext():
+                return work()
+
+        return _worker().submit(exactly).result()
+
+
+@functools.cache
+def _worker() -> ThreadPoolExecutor:
+    # Every thread that calls torch gets a team of OpenMP threads of its own, and the teams slow each other.
+    return ThreadPoolExecutor(1, "zoracle-compute")
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 rounds far more than a probe moves. The switches belong to the process, so they are put back."""
+    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)

@@ -1,0 +1,71 @@
+"""The passes, in order."""
+
+import hashlib
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ...core.losses import Head
+from ...protos.errors import BadModel
+from ..settings import ModelSettings
+from . import batch_statistics
+from .free_batch import free_batch
+from .graph import name_of
+from .output import choose_output, find_head
+from .preprocess import preprocess
+from .read import read
+from .survey import Survey, survey
+from .trial import Trial, find_trial
+from .widen import widen
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`runtime` is `model` as ONNX Runtime gets it, and what `survey` describes. `notes` say what was rewritten."""
+
+    model: ir.Model
+    runtime: ir.Model
+    version: str
+    head: Head
+    trial: Trial
+    survey: Survey
+    notes: tuple[str, ...]
+
+
+def prepare(settings: ModelSettings) -> Prepared:
+    model, digest = read(settings.file)
+    notes = []
+    choose_output(model, settings.output)
+    # Recorded shapes may hold the batch size of the export, and are often stale.
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None
+    if widen(model):
+        notes.append("its 16-bit floats are computed in float32")
+    trial, session = find_trial(model, settings.input_shapes)
+    if rows := trial.fixed_rows:
+        model, trial = free_batch(model, trial, session)
+        how = f"it is run {rows} at a time" if trial.fixed_rows else "a checked rewrite frees it"
+        notes.append(f"the file takes batches of {rows} only; {how}")
+    del session
+    model, head = find_head(model, trial, settings)
+    if settings.preprocesses:
+        preprocess(model, trial.inputs, settings)
+
+    runtime, facts = model, survey(model, trial)
+    if batch_statistics.batch_norms(model.graph):
+        runtime = model.clone()
+        batch_statistics.expand(runtime, facts)
+        facts = survey(runtime, trial)
+        notes.append("batch norm uses each query's own statistics")
+    if name_of(model.graph.outputs[0]) not in facts.by_row:
+        raise BadModel("the model's output does not depend on its input row by row")
+    return Prepared(model, runtime, _version(digest, settings), head, trial, facts, tuple(notes))
+
+
+def _version(digest: str, settings: ModelSettings) -> str:
+    """The file's digest, and that of any settings that change the model's answers."""
+    meaning = settings.model_dump_json(
+        include={"scale", "mean", "std", "output", "output_kind", "classes"}, exclude_defaults=True
+    )
+    return digest if meaning == "{}" else f"{digest}-{hashlib.sha256(meaning.encode()).hexdigest()[:8]}"

@@ -1,0 +1,56 @@
+"""Reading a model file into a tidy graph."""
+
+import hashlib
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import common
+
+from ...protos.errors import BadModel
+from .graph import is_float
+
+
+def read(path: Path) -> tuple[ir.Model, str]:
+    """The model with all its weights in memory, and a digest that covers its side files too."""
+    try:
+        model = _parsed(path)
+        tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+        side_files = sorted({Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)})
+        digest = hashlib.sha256()
+        for file in (path, *side_files):
+            with file.open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest())
+        ir.external_data.load_to_model(model)
+    except OSError as error:
+        hint = "" if Path(error.filename or path) == path else f", which holds the weights of {path.name}"
+        raise BadModel(f"cannot read {error.filename or path}{hint}: {error.strerror}") from None
+    except (DecodeError, ValueError, ir.serde.SerdeError) as error:
+        raise BadModel(f"{path} is not an ONNX model: {error}") from None
+    if not len(model.graph):
+        raise BadModel(f"{path} is not an ONNX model: it has no nodes")
+    if not model.opset_imports:
+        raise BadModel(f"{path} declares no opset, so its operators have no defined meaning; export it again")
+
+    # Before IR version 4, every weight had to be listed as an input too.
+    model.ir_version = max(model.ir_version, 4)
+    common.RemoveInitializersFromInputsPass()(model)
+    if model.functions:
+        common.InlinePass()(model)
+    common.TopologicalSortPass()(model)
+    if not any(is_float(value) for value in model.graph.initializers.values()):
+        # Some exporters keep the weights in Constant nodes.
+        common.LiftConstantsToInitializersPass(size_limit=2)(model)
+    return model, digest.hexdigest()[:32]
+
+
+def _parsed(path: Path) -> ir.Model:
+    proto = onnx.load(path, "protobuf", load_external_data=False)
+    for info in (*proto.graph.output, *proto.graph.value_info):
+        # onnx-ir has no map type, which a ZipMap gives. ONNX Runtime works the type out again.
+        if info.type.HasField("map_type") or info.type.sequence_type.elem_type.HasField("map_type"):
+            info.ClearField("type")
+    model = ir.serde.deserialize_model(proto)
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    return model

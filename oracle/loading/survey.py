@@ -1,0 +1,72 @@
+"""What running a graph shows: the type and shape of every value, and whether rows and runs affect one another."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from .graph import TORCH_DTYPES, downstream, name_of
+from .session import Session
+from .trial import ROWS, Trial, agree
+
+# These mix rows, though a trial batch may happen not to show it.
+_MIXING = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+
+
+class Fact(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`values` are at `rows` rows. `by_row` names those whose first axis is the batch's."""
+
+    rows: int
+    values: Mapping[str, Fact]
+    by_row: frozenset[str]
+    largest_per_row: int
+    independent_rows: bool
+    repeatable: bool
+
+    def size(self, name: str) -> int:
+        return math.prod(self.values[name].shape) if name in self.values else 0
+
+
+def survey(model: ir.Model, trial: Trial) -> Survey:
+    """Every value is compared, not only the output, which may be saturated on made-up rows."""
+    graph = model.graph
+    session = Session(model, outputs=[value for node in graph for value in node.outputs if value.name], optimise=False)
+
+    def run(batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {**batch, **session(batch)}
+
+    batch, rows = trial.batch(), trial.fixed_rows or ROWS
+    first = run(batch)
+    facts = {name: Fact(value.dtype, tuple(value.shape)) for name, value in first.items()}
+    for name, value in graph.initializers.items():
+        if (tensor := value.const_value) is not None and tensor.dtype in TORCH_DTYPES:
+            facts[name] = Fact(TORCH_DTYPES[tensor.dtype], tensor.shape.numpy())
+    from_data = {name_of(value) for value in downstream(graph, graph.inputs)} & first.keys()
+    by_row = {name for name in from_data if first[name].shape[:1] == (rows,)}
+
+    repeatable = all(agree(value, first[name], 1e-6) for name, value in run(batch).items())
+    independent = repeatable and not any(node.op_type in _MIXING for node in graph)
+    if not trial.fixed_rows:
+        fewer = run({name: x[: rows - 1] for name, x in batch.items()})
+        by_row = {name for name in by_row if fewer[name].shape == (rows - 1, *first[name].shape[1:])}
+        # Another batch size may round another way, and in an int8 model that can be a whole step.
+        independent = independent and all(agree(fewer[name], first[name][:-1], 0.05) for name in by_row)
+        del fewer
+    if rows > 1 and independent:
+        others = {name: 3 * x - 1 if x.is_floating_point() else x for name, x in trial.batch(seed=1).items()}
+        for name, x in others.items():
+            x[1] = batch[name][1]
+        among_others = run(others)
+        compared = [name_of(graph.outputs[0])] if trial.fixed_rows else by_row
+        independent = all(agree(among_others[name][1], first[name][1], 1e-5) for name in compared)
+    largest = max(math.ceil(first[name].numel() / rows) for name in from_data)
+    return Survey(rows, facts, frozenset(by_row), max(1, largest), independent, repeatable)

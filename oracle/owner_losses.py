@@ -1,0 +1,36 @@
+"""The losses that a model offers: the built-in ones, and the owner's own Python functions."""
+
+import pkgutil
+import runpy
+from collections.abc import Callable
+from typing import Any
+
+from ..core.losses import LOSSES, Head, Loss, losses_for
+from ..protos.errors import BadModel
+from .settings import ModelSettings
+
+
+def offered_losses(head: Head, settings: ModelSettings) -> dict[str, Loss]:
+    """The default comes first."""
+    if taken := [name for name in settings.losses if name in LOSSES]:
+        raise BadModel(f"losses.{taken[0]}: that name is built in; choose another")
+    own = {name: Loss(_function(name, where), "anything", of_outputs=True) for name, where in settings.losses.items()}
+    losses = losses_for(head) | own
+    if settings.loss is not None and settings.loss not in losses:
+        raise BadModel(f"loss is {settings.loss!r}, but this model has {', '.join(losses)}")
+    return ({settings.loss: losses[settings.loss]} if settings.loss else {}) | losses
+
+
+def _function(name: str, where: str | Callable[..., Any]) -> Callable[..., Any]:
+    """`where` is the function, "file.py:function" or "package.module:function"."""
+    if callable(where):
+        return where
+    source, _, attribute = where.rpartition(":")
+    try:
+        found = runpy.run_path(source)[attribute] if source.endswith(".py") else pkgutil.resolve_name(where)
+    except Exception as error:
+        raise BadModel(f"losses.{name}: cannot load {where}: {type(error).__name__}: {error}") from error
+    if not callable(found):
+        raise BadModel(f'losses.{name}: {where} is not a function; write "file.py:function" or "module:function"')
+    function: Callable[..., Any] = found
+    return function

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import settings
+from support import small_cnn
+
+from zoracle.client import connect, export
+from zoracle.oracle import serve
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def net():
+    return small_cnn()
+
+
+@pytest.fixture(scope="session")
+def net_file(net, tmp_path_factory):
+    return export(net, torch.zeros(2, 1, 8, 8), tmp_path_factory.mktemp("model") / "cnn.onnx")
+
+
+@pytest.fixture(scope="session")
+def server(net_file):
+    with serve(net_file, tunable="*") as running:
+        yield running
+
+
+@pytest.fixture
+def model(server):
+    with connect(server.address) as connected:
+        yield connected
+
+
+@pytest.fixture
+def batch():
+    generator = torch.Generator().manual_seed(1)
+    return torch.rand(12, 1, 8, 8, generator=generator), torch.randint(10, (12,), generator=generator)

@@ -28,7 +28,7 @@ class Demo:
 
 
 def digits(seed: int = 0) -> tuple[Pair, Pair]:
-    """The 1,797 handwritten digits that scikit-learn bundles (Alpaydin and Kaynak, UCI): 1,437 to train, 360 to test."""
+    """The handwritten digits that scikit-learn bundles (Alpaydin and Kaynak, UCI): 1,437 to train, 360 to test."""
     from sklearn.datasets import load_digits
 
     pixels, labels = load_digits(return_X_y=True)

@@ -123,13 +123,13 @@ class InputGradient:
         if (key := (name, x.shape[1:])) not in self._settings:
             self._settings[key] = calibrated(self._asked, model, query, name)
         settings, independent = self._settings[key], model.description.independent_rows
-        assert settings.mu is not None
+        mu, central = settings.mu, bool(settings.central)
+        assert mu is not None
         # Where rows affect one another, only directions that differ by row can tell their gradients apart.
         settings = settings if independent else replace(settings, kind="directions", basis=None)
         probes = settings.probes(spec, x, next(self._steps))
-        central = bool(settings.central)
-        asked = replace(query, want_losses=False, probes=probes, mu=settings.mu, central=central, per_row=True)
-        slopes = model.ask(asked).across() / (settings.mu * (1 + central)) * weights
+        asked = replace(query, want_losses=False, probes=probes, mu=mu, central=central, per_row=True)
+        slopes = model.ask(asked).across() / (mu * (1 + central)) * weights
         if not slopes.isfinite().all():
             raise NotFinite(f"probes of input {name!r} made the loss NaN or infinite; try a smaller mu")
         slopes = slopes if independent else slopes.sum(1, keepdim=True).expand_as(slopes)

@@ -11,7 +11,7 @@ from ..protos.errors import BadFile
 from .export import to_onnx
 
 if TYPE_CHECKING:
-    import onnx
+    from onnx import ModelProto
 
 _VALUES_AT_ONCE = 1 << 20
 
@@ -29,7 +29,7 @@ class FrontEnd:
 
         return FrontEnd(input, ir.serde.serialize_model(to_onnx(module, example.float())).SerializeToString())
 
-    def proto(self) -> "onnx.ModelProto":
+    def proto(self) -> "ModelProto":
         """Plugins come from other people, so a graph that reads files or can loop without end is refused."""
         import onnx
         from google.protobuf.message import DecodeError

@@ -33,7 +33,7 @@ class Site(NamedTuple):
     changes: Sequence[Change | None]
     shape: Sequence[int]  # of the output
     mu: Tensor
-    index: Sequence[Tensor]  # of the probed weight, [1] for each of its axes
+    where: Sequence[Tensor]  # the index of the probed weight, [1] for each of its axes
     carry: torch.dtype
 
     @property
@@ -46,11 +46,11 @@ class Site(NamedTuple):
         """The slice of a base value that lies under the pins."""
         for axis, source in pins:
             if -axis <= x.ndim and x.shape[axis] > 1:
-                x = pick(x, axis, self.index[source])
+                x = pick(x, axis, self.where[source])
         return x
 
     def widened(self, change: Change, shape: Sequence[int], keep: Pins = ()) -> Tensor:
-        return widened(change, shape, self.index, keep)
+        return widened(change, shape, self.where, keep)
 
     def narrowed(self, mixed: Collection[int]) -> tuple[list[Tensor], list[Tensor | None], Pins]:
         """Base operands and their changes, both cut down to the pins that all changes share outside `mixed` axes."""
@@ -61,8 +61,9 @@ class Site(NamedTuple):
 
 
 def pick(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """The slice at `index`, a tensor of shape [1], keeping the axis."""
-    return x[(*[slice(None)] * (axis % x.ndim), index)]
+    """The slices at a list of indices. Under vmap, this is faster than `index_select`."""
+    key: list[slice | Tensor] = [slice(None)] * (axis % x.ndim)
+    return x[(*key, index)]
 
 
 def widened(change: Change, shape: Sequence[int], index: Sequence[Tensor], keep: Pins = ()) -> Tensor:

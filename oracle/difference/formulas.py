@@ -88,7 +88,7 @@ def log_softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:
 
 
 def standardize(
-    x: Tensor, mean: Tensor, spread: Tensor, d: Tensor, mu: Tensor, axes: Sequence[int], epsilon: float
+    x: Tensor, mean: Tensor, spread: Tensor, d: Tensor, mu: Tensor, axes: tuple[int, ...], epsilon: float
 ) -> Tensor:
     """(x − mean)/spread, where each probe has its own mean and spread over the axes."""
     centred = x - mean

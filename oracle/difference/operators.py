@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from ..loading.graph import TORCH_DTYPES
+from .change import pick
 from .windows import average_pool, convolve, max_pool
 
 Tensor = torch.Tensor
@@ -39,7 +40,7 @@ def _slice(x: Tensor, *, starts: Ints, ends: Ints, axes: Ints | None = None, ste
 
 
 def _part(x: Tensor, *, part: int, num_outputs: int, axis: int = 0, split: Ints | None = None) -> Tensor:
-    return x.split(list(split) if split else math.ceil(x.shape[axis] / num_outputs), axis)[part]
+    return torch.split(x, list(split) if split else math.ceil(x.shape[axis] / num_outputs), axis)[part]
 
 
 def _pad(x: Tensor, *, pads: Ints, value: Any = 0, axes: Ints | None = None, mode: str = "constant") -> Tensor:
@@ -58,7 +59,7 @@ def _pad(x: Tensor, *, pads: Ints, value: Any = 0, axes: Ints | None = None, mod
 
 
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x[(*[slice(None)] * (axis % x.ndim), indices.flatten())].reshape(
+    return pick(x, axis, indices.flatten()).reshape(
         (*x.shape[: axis % x.ndim], *indices.shape, *x.shape[axis % x.ndim + 1 :])
     )
 

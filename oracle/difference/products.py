@@ -43,7 +43,7 @@ def conv_of_moved_input(site: Site, change: Change, weight: Tensor) -> Change:
     if [axis for axis, _ in change.pins] == [1 - x.ndim] and (groups == 1 or depthwise):
         # One input channel moves: a small matrix product over the kernel's taps.
         taps = windows(x.shape[2:], weight.shape[2:], site.attrs).taps(change.d[:, 0].to(site.carry))
-        kernel = pick(weight, 0 if depthwise else 1, site.index[change.pins[0][1]]).flatten(1).to(site.carry)
+        kernel = pick(weight, 0 if depthwise else 1, site.where[change.pins[0][1]]).flatten(1).to(site.carry)
         y = (torch.stack(taps).flatten(1).T @ kernel.T).view(*taps[0].shape, -1).movedim(-1, 1)
         return Change(_result(y).d, change.pins if depthwise else ())
     d, weight = _carried(site, change, x), weight.to(site.carry)
@@ -58,7 +58,7 @@ def conv_of_moved_weight(site: Site, x: Tensor, change: Change) -> Change:
         return _result(convolve(x.to(site.carry), _carried(site, change, weight), **site.attrs))
     # One weight moves one output channel, by a shifted copy of one input channel.
     pins, zero = dict(change.pins), torch.zeros(1, dtype=torch.int64, device=x.device)
-    out, into, *taps = (site.index[pins[axis]] if axis in pins else zero for axis in range(-weight.ndim, 0))
+    out, into, *taps = (site.where[pins[axis]] if axis in pins else zero for axis in range(-weight.ndim, 0))
     geometry = windows(x.shape[2:], weight.shape[2:], site.attrs)
     y = geometry.padded(pick(x, 1, out // (len(weight) // site.attrs.get("group", 1)) * weight.shape[1] + into))
     for axis, tap in enumerate(taps):
@@ -86,13 +86,13 @@ def folded_convolve(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _matmul(site: Site, change: Change, other: Tensor, *, moved: int) -> Change:
-    """`moved` is the operand that moves. A pin on its summed axis leaves one term of the sum; one on the other stays."""
+    """`moved` is the operand that moves. A pin on its summed axis leaves one term; one on the other stays."""
     like, pins = site.x[moved], dict(change.pins)
     summed, kept = (-2, -1) if moved else (-1, -2)
     if summed in pins and min(like.ndim, other.ndim) > 1:
         stays = ((kept, pins[kept]),) if kept in pins else ()
         d = site.widened(change, like.shape, ((summed, pins[summed]), *stays))
-        return Change(d * pick(other, kept, site.index[pins[summed]]), stays)
+        return Change(d * pick(other, kept, site.where[pins[summed]]), stays)
     d, other = _carried(site, change, like), other.to(site.carry)
     return _result(other @ d if moved else d @ other)
 
@@ -101,7 +101,7 @@ def gather(site: Site) -> Change:
     """Linear in the table. One entry of an embedding moves one column, in the places that look its row up."""
     (table, indices), pins = site.x, dict(site.change.pins)
     if site.attrs.get("axis", 0) == 0 and table.ndim == 2 and len(pins) == 2:
-        looked_up = indices % len(table) == site.index[pins[-2]][0]
+        looked_up = indices % len(table) == site.where[pins[-2]][0]
         return Change(looked_up[..., None] * site.change.d[0], ((-1, pins[-1]),))
     return Change(site.f(site.widened(site.change, table.shape), indices))
 

@@ -36,7 +36,7 @@ class Windows(NamedTuple):
                 self.kernel, self.strides, self.dilations, self.counts, strict=True
             )
         ]
-        return [x[(..., *slices)] for slices in itertools.product(*along)]
+        return [x[(slice(None),) * (x.ndim - len(along)) + slices] for slices in itertools.product(*along)]
 
 
 def windows(sizes: Sequence[int], kernel: Sequence[int], attrs: Mapping[str, Any]) -> Windows:

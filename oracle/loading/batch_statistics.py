@@ -8,7 +8,7 @@ from .survey import Survey
 
 
 def batch_norms(graph: ir.Graph) -> list[ir.Node]:
-    return [n for n in graph if n.op_type == "BatchNormalization" and n.attributes.get_int("training_mode", 0)]
+    return [n for n in graph if n.op_type == "BatchNormalization" and n.attributes.get_int("training_mode")]
 
 
 def expand(model: ir.Model, facts: Survey) -> list[tuple[ir.Value, ir.Value]]:

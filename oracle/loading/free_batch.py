@@ -40,8 +40,8 @@ def free_batch(model: ir.Model, trial: Trial, original: Session) -> tuple[ir.Mod
 def _rewrite(model: ir.Model, facts: Survey) -> None:
     """Assume that rows lead every value that comes from the data, alone or merged with the next axes."""
     graph, edit = model.graph, Editor(model)
-    for value in graph.inputs:
-        value.shape = value.shape and ir.Shape(["rows", *value.shape[1:]])
+    for taken in graph.inputs:
+        taken.shape = taken.shape and ir.Shape(["rows", *taken.shape[1:]])
     from_data = downstream(graph, graph.inputs)
 
     def fixed(value: ir.Value) -> bool:

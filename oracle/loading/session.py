@@ -63,7 +63,7 @@ class Session:
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
         results = zip(self.outputs, binding.get_outputs(), strict=True)
-        return {name: tensor for name, value in results if (tensor := _to_torch(value)) is not None}
+        return {name: made for name, value in results if (made := _to_torch(value)) is not None}
 
 
 _FROM_ONNX = {int(code): dtype for dtype, code in ONNX_DTYPES.items()}
@@ -73,7 +73,7 @@ def _to_torch(value: Any) -> torch.Tensor | None:
     if not value.is_tensor() or value.element_type() not in _FROM_ONNX:
         return None
     # The runtime hands booleans over as bytes.
-    return torch.from_dlpack(value._ortvalue.to_dlpack()).view(_FROM_ONNX[value.element_type()])
+    return torch.utils.dlpack.from_dlpack(value._ortvalue.to_dlpack()).view(_FROM_ONNX[value.element_type()])
 
 
 def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: bool) -> Any:

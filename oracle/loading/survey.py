@@ -49,7 +49,7 @@ def survey(model: ir.Model, trial: Trial) -> Survey:
     facts = {name: Fact(value.dtype, tuple(value.shape)) for name, value in first.items()}
     for name, value in graph.initializers.items():
         if (tensor := value.const_value) is not None and tensor.dtype in TORCH_DTYPES:
-            facts[name] = Fact(TORCH_DTYPES[tensor.dtype], tensor.shape.numpy())
+            facts[name] = Fact(TORCH_DTYPES[tensor.dtype], tuple(tensor.shape.numpy()))
     from_data = {name_of(value) for value in downstream(graph, graph.inputs)} & first.keys()
     by_row = {name for name in from_data if first[name].shape[:1] == (rows,)}
 

@@ -17,7 +17,7 @@ _LIKELY_SIZES = (32, 224, 28, 8, 3, 1)
 
 @dataclass(frozen=True)
 class Trial:
-    """`sized` is `inputs` with a size for each free dimension. `fixed_rows` is the one batch size that works, if any."""
+    """`sized` is `inputs` with a size for each free dimension. `fixed_rows` is any batch size that is baked in."""
 
     inputs: tuple[Input, ...]
     sized: tuple[Input, ...]
@@ -84,7 +84,7 @@ def _declared(value: ir.Value, shape: tuple[int, ...] | None) -> Input:
 
 def _sizings(inputs: Sequence[Input]) -> Iterator[tuple[Input, ...]]:
     """Guesses for the free dimensions: all of one size, or so but for the channels of an image."""
-    guesses = {}
+    guesses: dict[tuple[Input, ...], None] = {}
     for size in _LIKELY_SIZES:
         for channels in ({}, {0: 3}, {2: 3}, {0: 1}, {2: 1}):
             sized = []

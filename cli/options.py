@@ -55,6 +55,10 @@ SERVING: Group = {
 
 CONNECTION: Group = {
     "model": (str, "The model's name, if the server has several."),
+    "input_shape": (str, "For an Open Inference server: a row's shape, as 3x224x224 or NAME=64,NAME=64."),
+    "input_dtype": (str, "For an Open Inference server: the input's dtype, as int64 or NAME=int64,NAME=bool."),
+    "output": (str, "For an Open Inference server: the output to take losses of."),
+    "output_kind": (str, "What that output holds: logits, probabilities, log_probabilities, sigmoids or values."),
 }
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ..core.description import Description
 from ..core.losses import Loss
+from ..core.trial import agree
 from ..protos.errors import BadModel
 from .difference import DifferenceEngine, Unsupported
 from .difference.program import translate
@@ -17,7 +18,6 @@ from .hardware import Hardware
 from .loading import tunable
 from .loading.prepare import Prepared, prepare
 from .loading.session import CPU, NoCuda
-from .loading.trial import agree
 from .offsets import OffsetCache
 from .owner_losses import offered_losses
 from .settings import ModelSettings

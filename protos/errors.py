@@ -114,6 +114,10 @@ class Unreachable(ZoracleError, ConnectionError):
     code = grpc.StatusCode.UNAVAILABLE
 
 
+class NotAnOracle(Unreachable):
+    """A gRPC server answers at the address, but it has no oracle service."""
+
+
 def reason(kind: type[ZoracleError]) -> str:
     """The name of an error on the wire: WRONG_SHAPE for WrongShape."""
     return re.sub(r"(?<!^)(?=[A-Z])", "_", kind.__name__).upper()
@@ -141,5 +145,5 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> ZoracleError:
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
         return Unreachable(f"cannot reach an oracle at {address}: {error.details()}")
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return Unreachable(f"the gRPC server at {address} is not an oracle")
+        return NotAnOracle(f"the gRPC server at {address} is not an oracle")
     return ZoracleError(f"the call to {address} failed with {error.code().name}: {error.details()}")

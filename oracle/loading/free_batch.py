@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from ...core.trial import Trial, agree
 from .graph import Editor, downstream, name_of, prune
 from .session import Session
 from .survey import Survey, survey
-from .trial import Trial, agree
 
 log = logging.getLogger(__name__)
 

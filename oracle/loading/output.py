@@ -1,28 +1,33 @@
 """Which output to serve, and what its numbers mean."""
 
-import math
+import dataclasses
 
 import onnx_ir as ir
 import torch
 
-from ...core.description import FREE
 from ...core.losses import Head, OutputKind
+from ...core.outputs import chosen_output, could_be, head_for
+from ...core.trial import Trial, agree
 from ...protos.errors import BadModel
 from ..settings import ModelSettings
 from .graph import Editor, is_float, name_of, prune
 from .session import Session
-from .trial import Trial, agree
 
 _FINAL_ACTIVATIONS: dict[str, OutputKind] = {
     "Softmax": "probabilities",
     "LogSoftmax": "log_probabilities",
     "Sigmoid": "sigmoids",
 }
-_PASSIVE = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast")
+_QUANTISED_ACTIVATIONS: dict[str, OutputKind] = {"QLinearSoftmax": "probabilities", "QLinearSigmoid": "sigmoids"}
+_PASSIVE = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Transpose")
+_ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 
 
-def choose_output(model: ir.Model, wanted: str | None) -> None:
-    """Leave the graph with one output, a tensor of floats. A ZipMap gives way to the probabilities that it wraps."""
+def choose_output(model: ir.Model, wanted: str | None) -> str:
+    """Leave the graph with one output, a tensor of floats, and give its name in the file.
+
+    A ZipMap gives way to the probabilities that it wraps.
+    """
     graph, candidates = model.graph, {}
     for value in graph.outputs:
         node = value.producer()
@@ -30,71 +35,50 @@ def choose_output(model: ir.Model, wanted: str | None) -> None:
             candidates[name_of(value)] = wrapped
         elif is_float(value):
             candidates[name_of(value)] = value
-    wanted = wanted or (
-        "logits" if "logits" in candidates else next(iter(candidates)) if len(candidates) == 1 else None
-    )
-    if wanted not in candidates:
-        if not candidates:
-            raise BadModel("the model has no output of floats, such as logits or probabilities, to take a loss of")
-        raise BadModel(f"set output to the one to serve: the model has {', '.join(candidates)}")
+    name = chosen_output(candidates, wanted)
     graph.outputs.clear()
-    graph.outputs.append(candidates[wanted])
+    graph.outputs.append(candidates[name])
     prune(graph)
+    return name
 
 
 def find_head(model: ir.Model, trial: Trial, settings: ModelSettings) -> tuple[ir.Model, Head]:
     """The graph without a final softmax or sigmoid, whose rounding would swamp small differences, and its head."""
     batch = trial.batch()
     output = _output(model, batch)
-    shape = _row_shape(model, trial, output)
-    if FREE in shape or sum(size > 1 for size in shape) > 1 or settings.output_kind == "values":
-        if settings.output_kind not in (None, "values") or settings.classes:
-            raise BadModel(f"rows of the output have shape {list(shape)}, which are not the scores of classes")
-        return model, Head("values", "values", shape)
-    if settings.classes and (
-        max(settings.classes) >= math.prod(shape) or len({*settings.classes}) < len(settings.classes)
-    ):
-        raise BadModel(f"classes must be distinct numbers from 0 to {math.prod(shape) - 1}")
-
-    stripped = model.clone()
-    if (kind := _strip(stripped)) and settings.output_kind in (None, kind):
-        whole = Head("logits", kind, shape)
-        if agree(whole.outputs(whole.scores(_output(stripped, batch))), output.reshape(len(output), -1), 1e-3):
-            return stripped, Head("logits", kind, shape, settings.classes)
-    kind = settings.output_kind or _apparent_kind(output.reshape(len(output), -1))
-    if kind == "probabilities" and math.prod(shape) == 1:
-        kind = "sigmoids"
-    return model, Head(kind, kind, shape, settings.classes)
+    shape, rows = trial.row_shape(output), output.reshape(len(output), -1)
+    last = _last_node(model, _PASSIVE + _ROUNDING)
+    ending = (_FINAL_ACTIVATIONS | _QUANTISED_ACTIVATIONS).get(last.op_type) if last is not None else None
+    if ending is None or not could_be(ending, rows) or sum(size != 1 for size in shape) > 1:
+        return model, head_for(output, shape, settings.output_kind, settings.classes)
+    if settings.output_kind == "logits" and ending != "log_probabilities":
+        raise BadModel(f"output_kind is logits, but the graph ends in {ending}; leave it out")
+    head = head_for(output, shape, settings.output_kind or ending, settings.classes)
+    # An int8 model's own rounding is part of its answers, so its activation stays.
+    if head.declared == ending and _strip(stripped := model.clone()):
+        whole = Head("logits", ending, shape)
+        if agree(whole.outputs(whole.scores(_output(stripped, batch))), rows, 1e-3):
+            return stripped, dataclasses.replace(head, computed="logits")
+    return model, head
 
 
 def _output(model: ir.Model, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     return next(iter(Session(model, optimise=False)(batch).values()))
 
 
-def _row_shape(model: ir.Model, trial: Trial, output: torch.Tensor) -> tuple[int, ...]:
-    """Where inputs have free dimensions, so may an output that is more than a vector."""
-    if output.ndim <= 2 or trial.inputs == trial.sized or math.prod(output.shape[2:]) == 1:
-        return tuple(output.shape[1:])
-    return (FREE,) * (output.ndim - 1)
-
-
-def _strip(model: ir.Model) -> OutputKind | None:
+def _last_node(model: ir.Model, skipped: tuple[str, ...]) -> ir.Node | None:
     node = model.graph.outputs[0].producer()
-    while node is not None and node.op_type in _PASSIVE and node.inputs[0] is not None:
+    while node is not None and node.op_type in skipped and node.inputs[0] is not None:
         node = node.inputs[0].producer()
+    return node
+
+
+def _strip(model: ir.Model) -> bool:
+    node = _last_node(model, _PASSIVE)
     if node is None or node.op_type not in _FINAL_ACTIVATIONS:
-        return None
+        return False
     edit = Editor(model)
     edit.before, logits = node, node.inputs[0]
     edit.reroute(node.outputs[0], lambda: edit("Identity", logits))
     prune(model.graph)
-    return _FINAL_ACTIVATIONS[node.op_type]
-
-
-def _apparent_kind(output: torch.Tensor) -> OutputKind:
-    """For trees, and for softmaxes that are quantised or spelt out. Logits do not sum to 1 by chance."""
-    if output.shape[1] == 1:
-        return "values"
-    if output.min() >= -1e-5 and (output.sum(1) - 1).abs().max() < 0.1:
-        return "probabilities"
-    return "log_probabilities" if output.logsumexp(1).abs().max() < 1e-3 else "logits"
+    return True

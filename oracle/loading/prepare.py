@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...core.losses import Head
+from ...core.trial import Trial
 from ...protos.errors import BadModel
 from ..settings import ModelSettings
 from . import batch_statistics
@@ -15,7 +16,7 @@ from .output import choose_output, find_head
 from .preprocess import preprocess
 from .read import read
 from .survey import Survey, survey
-from .trial import Trial, find_trial
+from .trial import find_trial
 from .widen import widen
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 import torch
 
+from ...core.trial import ROWS, Trial, agree
 from .graph import TORCH_DTYPES, downstream, name_of
 from .session import Session
-from .trial import ROWS, Trial, agree
 
 # These mix rows, though a trial batch may happen not to show it.
 _MIXING = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
@@ -62,10 +62,7 @@ def survey(model: ir.Model, trial: Trial) -> Survey:
         independent = independent and all(agree(fewer[name], first[name][:-1], 0.05) for name in by_row)
         del fewer
     if rows > 1 and independent:
-        others = {name: 3 * x - 1 if x.is_floating_point() else x for name, x in trial.batch(seed=1).items()}
-        for name, x in others.items():
-            x[1] = batch[name][1]
-        among_others = run(others)
+        among_others = run(trial.around(batch, 1))
         compared = [name_of(graph.outputs[0])] if trial.fixed_rows else by_row
         independent = all(agree(among_others[name][1], first[name][1], 1e-5) for name in compared)
     largest = max(math.ceil(first[name].numel() / rows) for name in from_data)

@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
+from ..protos.errors import WrongShape
+
 OutputKind = Literal["logits", "probabilities", "log_probabilities", "sigmoids", "values"]
 # A model that gives probabilities can give 0, and a loss must stay finite.
 SMALLEST_PROBABILITY = 1e-7
@@ -18,7 +20,8 @@ class Head:
     """The last step from what an engine computes to what losses and callers see.
 
     `computed` is what the engine gives, and `declared` what the model's file gives. They differ where a final
-    softmax or sigmoid was taken off the graph, so that losses come from exact logits. `shape` is that of a row.
+    softmax or sigmoid was taken off the graph, so that losses come from exact logits; and where plain values, such as
+    a mask's pixels, went through one. `shape` is that of a row.
     """
 
     computed: OutputKind
@@ -40,7 +43,7 @@ class Head:
     def scores(self, computed: torch.Tensor) -> torch.Tensor:
         """[rows, columns] logits of a classifier, where one column is the logit of class 1; else the values."""
         if self.declared == "values":
-            return computed
+            return computed.logit(SMALLEST_PROBABILITY) if self.computed == "sigmoids" else computed
         scores = computed.reshape(len(computed), -1)
         if self.subset:
             scores = scores[:, list(self.subset)]
@@ -50,7 +53,7 @@ class Head:
 
     def outputs(self, scores: torch.Tensor) -> torch.Tensor:
         """Scores in the form that the model's file gives them."""
-        if self.declared == "sigmoids":
+        if "sigmoids" in (self.declared, self.computed):
             return scores.sigmoid()
         if self.declared == "probabilities":
             return scores.softmax(1)
@@ -113,6 +116,11 @@ class Loss:
         """float64 [..., rows], from [..., rows, *head.shape] and the targets of the rows."""
         lead = computed.shape[: computed.ndim - len(head.shape)]
         scores = head.scores(computed.double().flatten(0, len(lead) - 1))
+        if self.targets in ("values", "fractions") and targets.shape[1:] != scores.shape[1:]:
+            # Where sizes are free, only now is the output's known; torch would broadcast one to the other.
+            raise WrongShape(
+                f"rows of y have shape {list(targets.shape[1:])}, and the output's {list(scores.shape[1:])}"
+            )
         targets = targets.double() if targets.is_floating_point() else targets
         targets = targets.expand(*lead, *targets.shape[1:]).flatten(0, len(lead) - 1)
         return self.function(head.outputs(scores) if self.of_outputs else scores, targets).view(lead)
@@ -131,7 +139,8 @@ LOSSES = {
 def losses_for(head: Head) -> dict[str, Loss]:
     """The built-in losses that make sense for a model, its default first."""
     if not head.classes:
-        return {name: LOSSES[name] for name in ("mse", "binary_cross_entropy")}
+        separate = head.computed in ("values", "sigmoids")
+        return {name: LOSSES[name] for name in ("mse", "binary_cross_entropy")[: 1 + separate]}
     if head.declared == "sigmoids" and head.output_shape != (1,):
         return {"binary_cross_entropy": LOSSES["binary_cross_entropy"]} | LOSSES
     # Scores that went through a softmax are not logits of their own.

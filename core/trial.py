@@ -30,9 +30,13 @@ class Trial:
             batch[spec.name] = values.to(dtype)
         return batch
 
+    def wider(self) -> dict[str, torch.Tensor]:
+        """Floats lie in −1..2, which moves any range or statistic that is taken over a batch."""
+        return {name: 3 * x - 1 if x.is_floating_point() else x for name, x in self.batch(seed=1).items()}
+
     def around(self, batch: Mapping[str, torch.Tensor], row: int) -> dict[str, torch.Tensor]:
         """One row of a batch, in the same place among others that have a wider range."""
-        others = {name: 3 * x - 1 if x.is_floating_point() else x for name, x in self.batch(seed=1).items()}
+        others = self.wider()
         for name, x in others.items():
             x[row] = batch[name][row]
         return others

@@ -2,74 +2,127 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
+from ...core.description import FREE, Input
 from ...core.trial import Trial, agree
 from .graph import Editor, downstream, name_of, prune
 from .session import Session
-from .survey import Survey, survey
+from .survey import Survey, mixes_rows, survey
 
 log = logging.getLogger(__name__)
+
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where", "And", "Or")
 
 
 def free_batch(model: ir.Model, trial: Trial, original: Session) -> tuple[ir.Model, Trial]:
     """A rewrite for any number of rows, if it gives the original's answers; else the original."""
-    assert trial.fixed_rows is not None
     facts = survey(model, trial)
-    if not facts.independent_rows:
+    if not facts.independent_rows or mixes_rows(model.graph):
         return model, trial
     freed = model.clone()
     try:
-        _rewrite(freed, facts)
+        _Rewrite(freed, facts, trial.inputs != trial.sized).run()
         session = Session(freed)
-        batches = [trial.batch(seed=seed) for seed in range(3)]
-        expected = torch.cat([next(iter(original(batch).values())) for batch in batches])
-        for rows in (1, len(expected)):
-            joined = {name: torch.cat([batch[name] for batch in batches])[:rows] for name in batches[0]}
-            if not agree(next(iter(session(joined).values())), expected[:rows], 1e-4):
-                return model, trial
+        if all(_same_answers(session, original, sized) for sized in _sizes(trial, original)):
+            return freed, dataclasses.replace(trial, fixed_rows=None)
     except Exception as error:
         log.debug("the batch size stays fixed: %s", error)
-        return model, trial
-    return freed, dataclasses.replace(trial, fixed_rows=None)
+    return model, trial
 
 
-def _rewrite(model: ir.Model, facts: Survey) -> None:
-    """Assume that rows lead every value that comes from the data, alone or merged with the next axes."""
-    graph, edit = model.graph, Editor(model)
-    for taken in graph.inputs:
-        taken.shape = taken.shape and ir.Shape(["rows", *taken.shape[1:]])
-    from_data = downstream(graph, graph.inputs)
+def _same_answers(freed: Session, original: Session, trial: Trial) -> bool:
+    batches = [trial.batch(), trial.wider(), trial.batch(seed=2)]
+    expected = torch.cat([original.output(batch) for batch in batches])
+    joined = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+    return all(
+        agree(freed.output({name: x[:rows] for name, x in joined.items()}), expected[:rows], 1e-4)
+        for rows in (1, len(expected))
+    )
 
-    def fixed(value: ir.Value) -> bool:
-        return value not in from_data and name_of(value) in facts.values
 
-    def for_each_row(value: ir.Value) -> ir.Value:
-        """A constant with the baked-in rows, such as a class token, with as many rows as the batch has."""
-        shape = facts.values[name_of(value)].shape
-        rows = edit("Gather", edit("Shape", graph.inputs[0]), edit.constant(np.array([0], np.int64)))
-        one = edit("Gather", value, edit.constant(np.array([0], np.int64)))
-        return edit("Expand", one, edit("Concat", rows, edit.constant(np.array(shape[1:], np.int64)), axis=0))
+def _sizes(trial: Trial, original: Session) -> Iterator[Trial]:
+    """The trial and, lest the rewrite bake in its other sizes, each of those doubled where the model takes that."""
+    yield trial
+    rank = max(len(spec.shape) for spec in trial.inputs)
+    for doubled in (range(rank), *([axis] for axis in range(rank))):
+        sized = tuple(_doubled(*pair, doubled) for pair in zip(trial.inputs, trial.sized, strict=True))
+        if sized != trial.sized:
+            larger = dataclasses.replace(trial, sized=sized)
+            try:
+                original(larger.batch())
+            except Exception:
+                continue
+            yield larger
 
-    for node in list(graph):
-        if node.outputs[0] not in from_data or (fact := facts.values.get(name_of(node.outputs[0]))) is None:
-            continue
-        edit.before = node
-        if node.op_type in ("Reshape", "Expand") and len(node.inputs) > 1 and fact.shape:
-            # In an Expand, 1 keeps the size that the data has.
-            leading = -1 if node.op_type == "Reshape" else 1
-            node.replace_input_with(1, edit.constant(np.array([leading, *fact.shape[1:]], np.int64)))
-        elif node.op_type == "Squeeze" and len(node.inputs) == 1 and "axes" not in node.attributes:
-            kept = edit.constant(np.array([-1, *fact.shape[facts.rows > 1 :]], np.int64))
-            edit.reroute(node.outputs[0], lambda node=node, kept=kept: edit("Reshape", node.inputs[0], kept))  # type: ignore[misc]
-        elif node.op_type != "Concat" and facts.rows == 1:
-            continue  # a single row broadcasts
-        elif node.op_type in ("Concat", "Add", "Sub", "Mul", "Div", "Where", "And") and fact.shape[:1] == (facts.rows,):
-            for place, value in enumerate(node.inputs):
-                shape = facts.values[name_of(value)].shape if value is not None and fixed(value) else ()
-                if value is not None and len(shape) == len(fact.shape) > 1 and shape[0] == facts.rows:
-                    node.replace_input_with(place, for_each_row(value))
-    prune(graph)
+
+def _doubled(spec: Input, tried: Input, axes: Collection[int]) -> Input:
+    shape = (2 * size if spec.shape[axis] == FREE and axis in axes else size for axis, size in enumerate(tried.shape))
+    return dataclasses.replace(tried, shape=tuple(shape))
+
+
+class _Rewrite:
+    """Assumes that rows lead every value that comes from the data, alone or merged with the next axes."""
+
+    def __init__(self, model: ir.Model, facts: Survey, free_sizes: bool) -> None:
+        self._graph, self._edit, self._facts, self._free_sizes = model.graph, Editor(model), facts, free_sizes
+        self._from_data = downstream(model.graph, model.graph.inputs)
+
+    def run(self) -> None:
+        for taken in self._graph.inputs:
+            taken.shape = taken.shape and ir.Shape(["rows", *taken.shape[1:]])
+        for node in list(self._graph):
+            if node.outputs[0] not in self._from_data or not (shape := self._shape(node.outputs[0])):
+                continue
+            self._edit.before = node
+            if node.op_type in ("Reshape", "Expand") and len(node.inputs) > 1:
+                self._reshape(node, shape)
+            elif node.op_type == "GatherND":
+                self._gather(node)
+            elif node.op_type == "Concat" or (node.op_type in _ELEMENTWISE and self._facts.rows > 1):
+                self._repeat_constants(node, shape)  # elsewhere a single row broadcasts
+        prune(self._graph)
+
+    def _reshape(self, node: ir.Node, shape: tuple[int, ...]) -> None:
+        """In an Expand, 1 keeps the size that the data has."""
+        edit, reshapes = self._edit, node.op_type == "Reshape"
+        if not self._free_sizes:
+            node.replace_input_with(1, edit.integers([-1 if reshapes else 1, *shape[1:]]))
+        elif len(shape) > 1 and shape[0] % self._facts.rows == 0:
+            each = edit.integers([shape[0] // self._facts.rows])
+            leading = edit("Mul", self._rows(), each) if reshapes else edit.integers([1])
+            rest = edit("Gather", node.inputs[1], edit.integers(range(1, len(shape))))
+            node.replace_input_with(1, edit("Concat", leading, rest, axis=0))
+
+    def _gather(self, node: ir.Node) -> None:
+        """x[arange(rows), columns], which is how transformers index an attention mask, becomes x[:, columns]."""
+        data, indices = node.inputs
+        if indices is None or (tensor := ir.convenience.get_const_tensor(indices)) is None:
+            return
+        pairs = tensor.numpy()
+        if pairs.ndim > 1 and pairs.shape[-1] == 2 and len(pairs) == self._facts.rows:
+            columns = self._edit.constant(np.array(pairs[0, ..., 1]))
+            self._edit.reroute(node.outputs[0], lambda: self._edit("Gather", data, columns, axis=1))
+
+    def _repeat_constants(self, node: ir.Node, made: tuple[int, ...]) -> None:
+        """A constant with the baked-in rows, such as a class token, gets as many rows as the batch has."""
+        edit = self._edit
+        for place, value in enumerate(node.inputs):
+            shape = () if value is None or value in self._from_data else self._shape(value)
+            if value is not None and len(shape) == len(made) > 1 and shape[0] == made[0] == self._facts.rows:
+                if shape[0] > 1 and value.const_value is not None:
+                    # Not tunable: an offset to one row of it would not reach the others in the file.
+                    value = edit.constant(value.const_value.numpy()[:1])
+                wanted = edit("Concat", self._rows(), edit.integers([1] * (len(shape) - 1)), axis=0)
+                node.replace_input_with(place, edit("Expand", edit("Gather", value, edit.integers([0])), wanted))
+
+    def _rows(self) -> ir.Value:
+        return self._edit("Gather", self._edit("Shape", self._graph.inputs[0]), self._edit.integers([0]))
+
+    def _shape(self, value: ir.Value) -> tuple[int, ...]:
+        fact = self._facts.values.get(name_of(value))
+        return fact.shape if fact else ()

@@ -36,7 +36,8 @@ def is_float(value: ir.Value) -> bool:
 
 def operands(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, with the outer values that its subgraphs read."""
-    for inner in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])):
+    nested = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+    for inner in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])) if nested else [node]:
         yield from (value for value in inner.inputs if value is not None and value.graph is node.graph)
 
 
@@ -78,6 +79,7 @@ class Editor:
         self.graph, self.opset = model.graph, model.opset_imports.setdefault("", 13)
         self.before: ir.Node | None = None
         self._taken = set(ir.convenience.create_value_mapping(model.graph))
+        self._taken.update(node.name for node in model.graph.all_nodes() if node.name)
         self._count = 0
 
     def __call__(self, op: str, *inputs: ir.Value | None, **attrs: Any) -> ir.Value:
@@ -94,10 +96,13 @@ class Editor:
     def constant(self, array: Any) -> ir.Value:
         return self("Constant", value=ir.tensor(np.asarray(array)))
 
+    def integers(self, values: Iterable[int]) -> ir.Value:
+        return self.constant(np.array(list(values), np.int64))
+
     def with_axes(self, op: str, x: ir.Value, axes: Iterable[int]) -> ir.Value:
-        """A reduction or an Unsqueeze, whose axes became an input at some opset."""
-        if self.opset >= (13 if op in ("Unsqueeze", "ReduceSum") else 18):
-            return self(op, x, self.constant(np.array(list(axes), np.int64)))
+        """A reduction, a Squeeze or an Unsqueeze, whose axes became an input at some opset."""
+        if self.opset >= (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+            return self(op, x, self.integers(axes))
         return self(op, x, axes=list(axes))
 
     def reroute(self, old: ir.Value, build: Callable[[], ir.Value]) -> None:

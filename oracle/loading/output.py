@@ -49,13 +49,19 @@ def find_head(model: ir.Model, trial: Trial, settings: ModelSettings) -> tuple[i
     shape, rows = trial.row_shape(output), output.reshape(len(output), -1)
     last = _last_node(model, _PASSIVE + _ROUNDING)
     ending = (_FINAL_ACTIVATIONS | _QUANTISED_ACTIVATIONS).get(last.op_type) if last is not None else None
-    if ending is None or not could_be(ending, rows) or sum(size != 1 for size in shape) > 1:
-        return model, head_for(output, shape, settings.output_kind, settings.classes)
+    if sum(size != 1 for size in shape) > 1 or settings.output_kind == "values":
+        head = head_for(output, shape, settings.output_kind, settings.classes)
+        return model, dataclasses.replace(head, computed=ending or "values") if head.declared == "values" else head
+    if ending is None or not could_be(ending, rows):
+        regression = last is not None and last.op_type.endswith("Regressor")
+        return model, head_for(
+            output, shape, settings.output_kind or ("values" if regression else None), settings.classes
+        )
     if settings.output_kind == "logits" and ending != "log_probabilities":
         raise BadModel(f"output_kind is logits, but the graph ends in {ending}; leave it out")
     head = head_for(output, shape, settings.output_kind or ending, settings.classes)
     # An int8 model's own rounding is part of its answers, so its activation stays.
-    if head.declared == ending and _strip(stripped := model.clone()):
+    if head.declared == ending and strip_activation(stripped := model.clone()):
         whole = Head("logits", ending, shape)
         if agree(whole.outputs(whole.scores(_output(stripped, batch))), rows, 1e-3):
             return stripped, dataclasses.replace(head, computed="logits")
@@ -63,7 +69,7 @@ def find_head(model: ir.Model, trial: Trial, settings: ModelSettings) -> tuple[i
 
 
 def _output(model: ir.Model, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    return next(iter(Session(model, optimise=False)(batch).values()))
+    return Session(model, optimise=False).output(batch)
 
 
 def _last_node(model: ir.Model, skipped: tuple[str, ...]) -> ir.Node | None:
@@ -73,7 +79,8 @@ def _last_node(model: ir.Model, skipped: tuple[str, ...]) -> ir.Node | None:
     return node
 
 
-def _strip(model: ir.Model) -> bool:
+def strip_activation(model: ir.Model) -> bool:
+    """Take a final softmax or sigmoid off the graph. Whether there was one."""
     node = _last_node(model, _PASSIVE)
     if node is None or node.op_type not in _FINAL_ACTIVATIONS:
         return False

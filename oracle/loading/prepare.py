@@ -1,6 +1,7 @@
 """The passes, in order."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from ..settings import ModelSettings
 from . import batch_statistics
 from .free_batch import free_batch
 from .graph import name_of
+from .labels import class_labels, labels_note
 from .output import choose_output, find_head
 from .preprocess import preprocess
 from .read import read
@@ -36,6 +38,7 @@ class Prepared:
 def prepare(settings: ModelSettings) -> Prepared:
     model, digest = read(settings.file)
     notes = []
+    labels = class_labels(model.graph)
     choose_output(model, settings.output)
     # Recorded shapes may hold the batch size of the export, and are often stale.
     for node in model.graph.all_nodes():
@@ -50,6 +53,12 @@ def prepare(settings: ModelSettings) -> Prepared:
         notes.append(f"the file takes batches of {rows} only; {how}")
     del session
     model, head = find_head(model, trial, settings)
+    if note := labels_note(labels, math.prod(head.shape), settings.classes):
+        notes.append(note)
+    if head.computed == "values" and math.prod(head.shape) == 1 and settings.output_kind is None:
+        notes.append(
+            'its one output is read as a plain value; if it is the logit of a class, set output_kind = "logits"'
+        )
     if settings.preprocesses:
         preprocess(model, trial.inputs, settings)
 

@@ -10,12 +10,14 @@ from onnx_ir.passes import common
 
 from ...protos.errors import BadModel
 from .graph import is_float
+from .names import name_weights
 
 
 def read(path: Path) -> tuple[ir.Model, str]:
     """The model with all its weights in memory, and a digest that covers its side files too."""
     try:
-        model = _parsed(path)
+        model = from_proto(onnx.load(path, "protobuf", load_external_data=False))
+        ir.external_data.set_base_dir(model.graph, path.parent)
         tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
         side_files = sorted({Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)})
         digest = hashlib.sha256()
@@ -42,15 +44,17 @@ def read(path: Path) -> tuple[ir.Model, str]:
     if not any(is_float(value) for value in model.graph.initializers.values()):
         # Some exporters keep the weights in Constant nodes.
         common.LiftConstantsToInitializersPass(size_limit=2)(model)
+    name_weights(model.graph)
     return model, digest.hexdigest()[:32]
 
 
-def _parsed(path: Path) -> ir.Model:
-    proto = onnx.load(path, "protobuf", load_external_data=False)
+def is_map(info: onnx.ValueInfoProto) -> bool:
+    return info.type.HasField("map_type") or info.type.sequence_type.elem_type.HasField("map_type")
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
     for info in (*proto.graph.output, *proto.graph.value_info):
         # onnx-ir has no map type, which a ZipMap gives. ONNX Runtime works the type out again.
-        if info.type.HasField("map_type") or info.type.sequence_type.elem_type.HasField("map_type"):
+        if is_map(info):
             info.ClearField("type")
-    model = ir.serde.deserialize_model(proto)
-    ir.external_data.set_base_dir(model.graph, path.parent)
-    return model
+    return ir.serde.deserialize_model(proto)

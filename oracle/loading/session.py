@@ -65,6 +65,10 @@ class Session:
         results = zip(self.outputs, binding.get_outputs(), strict=True)
         return {name: made for name, value in results if (made := _to_torch(value)) is not None}
 
+    def output(self, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """The first output."""
+        return self(values)[self.outputs[0]]
+
 
 _FROM_ONNX = {int(code): dtype for dtype, code in ONNX_DTYPES.items()}
 

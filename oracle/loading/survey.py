@@ -36,6 +36,10 @@ class Survey:
         return math.prod(self.values[name].shape) if name in self.values else 0
 
 
+def mixes_rows(graph: ir.Graph) -> bool:
+    return any(node.op_type in _MIXING for node in graph.all_nodes())
+
+
 def survey(model: ir.Model, trial: Trial) -> Survey:
     """Every value is compared, not only the output, which may be saturated on made-up rows."""
     graph = model.graph
@@ -54,7 +58,7 @@ def survey(model: ir.Model, trial: Trial) -> Survey:
     by_row = {name for name in from_data if first[name].shape[:1] == (rows,)}
 
     repeatable = all(agree(value, first[name], 1e-6) for name, value in run(batch).items())
-    independent = repeatable and not any(node.op_type in _MIXING for node in graph)
+    independent = rows == 1 or (repeatable and not mixes_rows(graph))  # a row that is run alone has no neighbours
     if not trial.fixed_rows:
         fewer = run({name: x[: rows - 1] for name, x in batch.items()})
         by_row = {name for name in by_row if fewer[name].shape == (rows - 1, *first[name].shape[1:])}

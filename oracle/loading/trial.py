@@ -9,18 +9,19 @@ from ...core.trial import Trial, sizings
 from ...protos.errors import BadModel
 from .graph import TORCH_DTYPES, name_of
 from .session import Session
+from .squeeze import pin_squeezes
 
 
 def find_trial(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Trial, Session]:
-    """`shapes` are the owner's, for inputs whose own are missing or free."""
+    """`shapes` are the owner's, for inputs whose own are missing or free. Bare squeezes are pinned in place."""
     names = [name_of(value) for value in model.graph.inputs]
     if unknown := [name for name in shapes if name not in names]:
         raise BadModel(f"input_shapes names {unknown[0]!r}, but the model's inputs are {', '.join(names)}")
     if not names:
         raise BadModel("the model has no input")
     inputs = tuple(_declared(value, shapes.get(name_of(value))) for value in model.graph.inputs)
-    first = model.graph.inputs[0].shape
-    declared_rows = first[0] if first and isinstance(first[0], int) and first[0] > 0 else None
+    leading = [value.shape[0] for value in model.graph.inputs if value.shape]
+    declared_rows = next((size for size in leading if isinstance(size, int) and size > 0), None)
     try:
         session = Session(model)
     except Exception as error:
@@ -31,7 +32,10 @@ def find_trial(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> tuple[
         for fixed_rows in (declared_rows,) if declared_rows else (None, 1):
             trial = Trial(inputs, sized, fixed_rows)
             try:
-                output = next(iter(session(batch := trial.batch()).values()))
+                output = session.output(batch := trial.batch())
+                if pin_squeezes(model, trial):
+                    session = Session(model)
+                    output = session.output(batch)
             except Exception as error:
                 failure = failure or str(error).strip()
                 continue

@@ -25,6 +25,8 @@ _NOT_WEIGHTS = {
     "QuantizeLinear": (1,),
     "DequantizeLinear": (1,),
 }
+# An attention mask that an exporter folded into a constant.
+_MASKED = np.float32(-1e30)
 
 
 def weights(graph: ir.Graph) -> list[str]:
@@ -38,6 +40,7 @@ def weights(graph: ir.Graph) -> list[str]:
         and is_float(value)
         and value.const_value is not None
         and len(value.const_value.shape) > 0 < value.const_value.size
+        and not value.const_value.numpy().min() <= _MASKED
         and not any(
             place in _NOT_WEIGHTS.get(node.op_type, ()) or node.op_type.startswith("QLinear")
             for node, place in value.uses()

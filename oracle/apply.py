@@ -1,6 +1,6 @@
 """Baking a plugin into a plain ONNX file."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,23 +8,24 @@ import onnx_ir as ir
 import torch
 
 from ..core.description import Description
-from ..core.export import save
-from ..core.losses import losses_for
+from ..core.losses import SMALLEST_PROBABILITY, Head, losses_for
 from ..core.plugin import Plugin
 from ..core.storage import PathLike
 from ..core.validation import checked_inputs
 from ..protos.errors import BadFile, EmptyBatch, InvalidArgument, UnknownModel, VersionMismatch
-from .loading import batch_statistics
+from .engine import Tensors
+from .loading import batch_statistics, tunable
 from .loading.graph import Editor, name_of, prune
 from .loading.join import joined
-from .loading.output import choose_output
+from .loading.output import choose_output, strip_activation
 from .loading.prepare import Prepared, prepare
 from .loading.preprocess import preprocess
 from .loading.read import read
 from .loading.session import Session
+from .loading.write import replace_output, widen_inside, write
 from .settings import ModelSettings, read_settings
 
-Batches = Callable[[Description], Iterable[Mapping[str, torch.Tensor]]]
+Batches = Callable[[Description], Iterable[Tensors]]
 
 
 def apply(
@@ -40,18 +41,24 @@ def apply(
         raise UnknownModel(f"choose the model to apply the plugin to: one of {', '.join(models)}")
     settings = models[model] if model else next(iter(models.values()))
     prepared = prepare(settings)
+    graph, head = prepared.model.graph, prepared.head
     if plugin.model_version != prepared.version and plugin.model_version[:32] == prepared.version[:32]:
         raise VersionMismatch(
             "the plugin was made for this file under other settings; give the oracle.toml it was served by"
         )
     plugin.require_version(prepared.version)
 
+    allowed = tunable.matching(graph, settings.tunable) if settings.tunable else tunable.weights(graph)
+    if forbidden := [name for name in plugin.offset if name not in allowed]:
+        raise BadFile(f"the plugin has an offset for {forbidden[0]!r}, which is not a tunable weight of the model")
+
     baked, _ = read(settings.file)
+    if plugin.offset:
+        widen_inside(baked)
     _add_offset(baked, plugin)
-    if batch_statistics.batch_norms(prepared.model.graph):
+    if batch_statistics.batch_norms(graph):
         if batches is None:
             raise InvalidArgument("the model uses batch statistics; give data (--data) to freeze them from")
-        head = prepared.head
         shapes = prepared.trial.inputs, head.output_shape, head.classes
         description = Description("", prepared.version, *shapes, tuple(losses_for(head)), independent_rows=False)
         _freeze(
@@ -60,10 +67,10 @@ def apply(
     if settings.preprocesses:
         preprocess(baked, prepared.trial.inputs, settings)
     if settings.classes:
-        _keep_classes(baked, prepared, settings)
+        _keep_classes(baked, head, settings)
     for front_end in reversed(plugin.front_ends):
         baked = joined(front_end, baked)
-    save(baked, out)
+    write(baked, settings.file, out)
 
 
 def _fronted(plugin: Plugin, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -83,7 +90,16 @@ def _add_offset(model: ir.Model, plugin: Plugin) -> None:
         value.const_value = ir.tensor((weight + delta.numpy(force=True)).astype(weight.dtype), name=name)
 
 
-def _freeze(baked: ir.Model, prepared: Prepared, plugin: Plugin, batches: Iterable[Mapping[str, torch.Tensor]]) -> None:
+def _of_size(batches: Iterable[Tensors], rows: int | None) -> Iterator[Tensors]:
+    """For a file with a fixed batch size, each batch in parts of that size, less the rows left over."""
+    for batch in batches:
+        total = len(next(iter(batch.values())))
+        size = rows or total
+        for start in range(0, total - size + 1, size):
+            yield {name: x[start : start + size] for name, x in batch.items()}
+
+
+def _freeze(baked: ir.Model, prepared: Prepared, plugin: Plugin, batches: Iterable[Tensors]) -> None:
     """Give each batch norm the mean and variance of all that it sees over the batches."""
     served = prepared.model.clone()
     _add_offset(served, plugin)
@@ -91,7 +107,7 @@ def _freeze(baked: ir.Model, prepared: Prepared, plugin: Plugin, batches: Iterab
     statistics = batch_statistics.expand(served, prepared.survey)
     session = Session(served, outputs=[value for pair in statistics for value in pair])
     rows, sums = 0, dict.fromkeys(outputs, torch.zeros(()))
-    for batch in batches:
+    for batch in _of_size(batches, prepared.trial.fixed_rows):
         values, count = session(batch), len(next(iter(batch.values())))
         rows += count
         for name, pair in zip(outputs, statistics, strict=True):
@@ -113,16 +129,20 @@ def _freeze(baked: ir.Model, prepared: Prepared, plugin: Plugin, batches: Iterab
     prune(baked.graph)
 
 
-def _keep_classes(model: ir.Model, prepared: Prepared, settings: ModelSettings) -> None:
-    choose_output(model, settings.output)
+def _keep_classes(model: ir.Model, head: Head, settings: ModelSettings) -> None:
+    """The graph is left with one output: the chosen scores, normalised among themselves."""
+    name = choose_output(model, settings.output)
+    # The classes that are kept may all have had probabilities too small for float32.
+    stripped = head.computed != head.declared and strip_activation(model)
     edit, old = Editor(model), model.graph.outputs[0]
-    scores = edit("Gather", edit("Flatten", old), edit.constant(np.array(settings.classes, np.int64)), axis=1)
-    if prepared.head.declared == "probabilities":
-        scores = edit("Div", scores, edit.with_axes("ReduceSum", scores, [1]))
-    elif prepared.head.declared == "log_probabilities":
+    dtype = old.dtype or ir.DataType.FLOAT
+    scores = edit("Gather", edit("Flatten", old), edit.integers(head.subset or ()), axis=1)
+    if head.declared == "log_probabilities":
         scores = edit("LogSoftmax", scores, axis=1)
-    scores.type = old.type or ir.TensorType(ir.DataType.FLOAT)
-    scores.shape = ir.Shape([None, *prepared.head.output_shape])
-    model.graph.outputs[0] = scores
-    name, old.name = old.name, edit.fresh_name()
-    scores.name = name
+    elif stripped:
+        scores = edit("Sigmoid", scores) if head.declared == "sigmoids" else edit("Softmax", scores, axis=1)
+    elif head.declared == "probabilities":
+        floor = edit.constant(np.array(SMALLEST_PROBABILITY, dtype.numpy()))
+        scores = edit("Add", edit("Relu", edit("Sub", scores, floor)), floor)  # a Max that every opset broadcasts
+        scores = edit("Div", scores, edit.with_axes("ReduceSum", scores, [1]))
+    replace_output(edit, 0, scores, ir.TensorType(dtype), ir.Shape([None, *head.output_shape]), name)

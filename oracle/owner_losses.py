@@ -5,8 +5,10 @@ import runpy
 from collections.abc import Callable
 from typing import Any
 
-from ..core.losses import LOSSES, Head, Loss, losses_for
-from ..protos.errors import BadModel
+import torch
+
+from ..core.losses import LOSSES, Head, Loss, LossFunction, losses_for
+from ..protos.errors import BadModel, ModelFailed
 from .settings import ModelSettings
 
 
@@ -14,11 +16,24 @@ def offered_losses(head: Head, settings: ModelSettings) -> dict[str, Loss]:
     """The default comes first."""
     if taken := [name for name in settings.losses if name in LOSSES]:
         raise BadModel(f"losses.{taken[0]}: that name is built in; choose another")
-    own = {name: Loss(_function(name, where), "anything", of_outputs=True) for name, where in settings.losses.items()}
+    own = {
+        name: Loss(_by_row(name, _function(name, where)), "anything", True) for name, where in settings.losses.items()
+    }
     losses = losses_for(head) | own
     if settings.loss is not None and settings.loss not in losses:
         raise BadModel(f"loss is {settings.loss!r}, but this model has {', '.join(losses)}")
     return ({settings.loss: losses[settings.loss]} if settings.loss else {}) | losses
+
+
+def _by_row(name: str, function: Callable[..., Any]) -> LossFunction:
+    def loss(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        # Copies, since later probes read the same tensors, and the function may work in place.
+        losses = torch.as_tensor(function(outputs.clone(), targets.clone()), device=outputs.device)
+        if losses.shape not in ((len(outputs),), (len(outputs), 1)):
+            raise ModelFailed(f"the owner's loss {name} must give one number for each row, with no mean over rows")
+        return losses.double().flatten()
+
+    return loss
 
 
 def _function(name: str, where: str | Callable[..., Any]) -> Callable[..., Any]:

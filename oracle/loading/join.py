@@ -6,6 +6,7 @@ import onnx_ir as ir
 from ...core.front_end import FrontEnd
 from ...protos.errors import BadFile, BadModel
 from .graph import Editor, name_of
+from .read import from_proto
 
 
 def joined(front_end: FrontEnd, model: ir.Model) -> ir.Model:
@@ -19,7 +20,7 @@ def joined(front_end: FrontEnd, model: ir.Model) -> ir.Model:
             converted = onnx.version_converter.convert_version(ir.serde.serialize_model(older), newest)
         except Exception as error:
             raise BadModel(f"the model and the front-end cannot be brought to one opset, {newest}: {error}") from None
-        upgraded = ir.serde.deserialize_model(converted)
+        upgraded = from_proto(converted)
         model, front = (upgraded, front) if older is model else (model, upgraded)
     model.ir_version = max(model.ir_version, front.ir_version)
     target = next((value for value in model.graph.inputs if name_of(value) == front_end.input), None)

@@ -1,19 +1,16 @@
 """The owner's commands."""
 
-import contextlib
-import signal
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from . import options, output, reports
+from . import options, output, reports, running, supervising
 from .options import Force, Json, Source, grouped
 
 if TYPE_CHECKING:
     from ..core.description import Description
-
-_DRAIN_SECONDS = 10
 
 
 @grouped(settings=options.SERVING)
@@ -22,27 +19,40 @@ def check(source: Source, settings: dict[str, Any], as_json: Json = False) -> No
     from .. import oracle
 
     report = oracle.check(source, **settings)
-    parts = [*map(reports.report_text, report.models), *(f"problem: {problem}" for problem in report.problems)]
+    lines = [*(f"note: {note}" for note in report.notes), *(f"problem: {problem}" for problem in report.problems)]
+    parts = [*map(reports.report_text, report.models), "\n".join(lines)]
     fields = {"ok": not report.problems, "models": [*map(reports.report_fields, report.models)]}
-    output.result(fields | {"problems": report.problems}, as_json, "\n\n".join(parts))
+    output.result(fields | {"notes": report.notes, "problems": report.problems}, as_json, "\n\n".join(parts))
     raise typer.Exit(bool(report.problems))
 
 
 @grouped(settings=options.SERVING)
-def serve(source: Source, settings: dict[str, Any], as_json: Json = False) -> None:
-    """Answer queries about a model until stopped."""
-    from .. import oracle
-    from ..oracle.check import model_report
+def serve(
+    source: Source,
+    settings: dict[str, Any],
+    devices: Annotated[
+        str | None, typer.Option(help="Run a process on each: 'all' for every GPU, or a list such as cuda:0,cuda:2.")
+    ] = None,
+    log: Annotated[running.Level, typer.Option(help="The least that is logged; debug has every call.")] = "info",
+    as_json: Json = False,
+) -> None:
+    """Answer queries about a model until stopped.
 
-    with oracle.serve(source, **settings) as server:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with contextlib.suppress(KeyboardInterrupt):
-            served = [model_report(model) for model in server.models.values()]
-            output.say("\n\n".join(map(reports.report_text, served)))
-            fields = {"address": server.address, "models": [*map(reports.report_fields, served)]}
-            output.result(fields, as_json, f"listening on {server.address}")
-            server.wait()
-        server.stop(_DRAIN_SECONDS)
+    SIGHUP reloads the settings and the models. SIGTERM and Ctrl-C let running calls finish.
+    """
+
+    def ready(started: running.Started) -> None:
+        # In a log, stderr holds JSON lines alone.
+        if sys.stderr.isatty():
+            output.say("\n\n".join(map(reports.report_text, started.models)))
+        fields = {"address": started.address, "metrics": started.metrics}
+        models = [*map(reports.report_fields, started.models)]
+        output.result(fields | {"models": models}, as_json, f"listening on {started.address}")
+
+    if devices is None:
+        running.run(source, settings, log, ready)
+    else:
+        supervising.run(source, settings, log, ready, devices)
 
 
 @grouped(reading=options.DATA)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import benchmarks, calling, hosting, output
+from . import accounts, benchmarks, calling, hosting, output
 
 app = typer.Typer(
     help="Black-box optimisation of a hidden ONNX model, through a loss oracle.",
@@ -21,6 +21,8 @@ app.command()(calling.describe)
 app.command("eval")(calling.evaluate)
 app.command()(calling.tune)
 app.command()(hosting.apply)
+app.add_typer(accounts.keys, name="keys")
+app.command()(accounts.usage)
 app.add_typer(benchmarks.bench, name="bench")
 
 

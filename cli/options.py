@@ -11,7 +11,9 @@ import typer
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is already at --out.")]
 Source = Annotated[Path, typer.Argument(metavar="MODEL.onnx|oracle.toml", show_default=False)]
-Address = Annotated[str, typer.Argument(metavar="ADDRESS", help="HOST:PORT of the oracle.", show_default=False)]
+Address = Annotated[
+    str, typer.Argument(metavar="ADDRESS", help="HOST:PORT, or a list of replicas.", show_default=False)
+]
 Data = Annotated[
     list[str], typer.Option(metavar="PATH", help="An .npz, a CSV, a folder of images or torchvision:NAME. Repeatable.")
 ]
@@ -47,6 +49,10 @@ SERVING: Group = {
     "listen": (str, "HOST:PORT; by default a free port of 127.0.0.1."),
     "tunable": (list[str], "A glob of the weights that clients may tune. Repeatable."),
     "budget": (int, "The evaluations that the oracle will answer."),
+    "ledger": (str, "A SQLite file or a postgresql:// address, where charges outlast the oracle."),
+    "metrics": (str, "HOST:PORT for Prometheus."),
+    "proxy_provides": (list[str], "tls or keys: what a proxy in front sees to. Repeatable."),
+    "plugins": (list[str], "A plugin to mount for all callers. Repeatable."),
     "share_weights": (bool, "Let clients read the tunable tensors."),
     "share_outputs": (bool, "Let clients ask for logits or probabilities."),
     "path": (str, "How to answer probes: auto, difference or general."),
@@ -55,6 +61,14 @@ SERVING: Group = {
 
 CONNECTION: Group = {
     "model": (str, "The model's name, if the server has several."),
+    "key_file": (Path, "A file that holds your key; by default it is in ZORACLE_KEY."),
+    "tls": (bool, "Whether to use TLS; by default yes, unless the server is on this machine."),
+    "ca": (Path, "The certificate of the authority to trust, in place of the public ones."),
+    "certificate": (Path, "Your certificate, for mutual TLS."),
+    "private_key": (Path, "That certificate's private key."),
+    "patience": (float, "The seconds to go on trying when the oracle is lost or busy; 60 by default."),
+    "deadline": (float, "The most seconds for one request; 3600 by default."),
+    "parallel": (int, "The requests to spread a query over; by default one for each replica."),
     "input_shape": (str, "For an Open Inference server: a row's shape, as 3x224x224 or NAME=64,NAME=64."),
     "input_dtype": (str, "For an Open Inference server: the input's dtype, as int64 or NAME=int64,NAME=bool."),
     "output": (str, "For an Open Inference server: the output to take losses of."),
@@ -70,6 +84,8 @@ def grouped(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., No
         def run(**given: Any) -> None:
             for parameter, group in groups.items():
                 given[parameter] = {name: value for name in group if (value := given.pop(name)) is not None}
+                if "key_file" in given[parameter]:
+                    given[parameter]["key"] = _key(given[parameter].pop("key_file"))
             command(**given)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
@@ -88,3 +104,16 @@ def grouped(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., No
         return run
 
     return decorate
+
+
+def _key(file: Path) -> str:
+    """No option takes the key itself, since other users of a machine can read its command lines."""
+    from ..protos.errors import BadFile
+
+    try:
+        key = file.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise BadFile(f"cannot read the file given as --key-file: {error.strerror}") from None
+    if not key:
+        raise BadFile(f"{file} holds no key")
+    return key

@@ -25,6 +25,9 @@ def description_text(model: "Description", **more: Any) -> str:
         "input": "; ".join(f"{spec.name}: {spec.dtype} {shape_text(spec.shape)}" for spec in model.inputs),
         "output": f"{model.classes:,} classes" if model.classes else f"values {shape_text(model.output_shape)}",
         "losses": ", ".join(model.losses),
+        "answers": ", ".join(
+            [*model.queries, *["outputs"] * model.outputs_shared, *["weights"] * model.weights_shared]
+        ),
         "runs_on": f"{model.device}, by the {model.path} path",
         **more,
         "tunable": f"{sum(tensor.size for tensor in tensors):,} values in {len(tensors)} tensors"
@@ -42,4 +45,4 @@ def report_fields(report: "ModelReport") -> dict[str, Any]:
 
 def report_text(report: "ModelReport") -> str:
     text = description_text(report.description, output_kind=report.output_kind, precision=report.precision)
-    return "\n".join([text, *(f"note: {note}" for note in report.notes), *(f"exposed: {e}" for e in report.exposes)])
+    return "\n".join([text, *(f"note: {note}" for note in report.notes), *(f"exposed by {e}" for e in report.exposes)])

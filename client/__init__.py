@@ -2,7 +2,15 @@
 
 from ..core.export import export
 from ..core.plugin import Plugin
-from ..protos.errors import BudgetExhausted, InvalidArgument, Unreachable, ZoracleError
+from ..protos.errors import (
+    BadKey,
+    BudgetExhausted,
+    InvalidArgument,
+    NotPermitted,
+    Unreachable,
+    VersionMismatch,
+    ZoracleError,
+)
 from .connection import connect
 from .data import DataOptions
 from .estimators import CGE, RGE, SparseCGE
@@ -17,6 +25,7 @@ from .tuning import tune
 __all__ = [
     "CGE",
     "RGE",
+    "BadKey",
     "BudgetExhausted",
     "DataOptions",
     "DeepZero",
@@ -24,6 +33,7 @@ __all__ = [
     "InputProbing",
     "InvalidArgument",
     "MeZO",
+    "NotPermitted",
     "Plugin",
     "Progress",
     "RemoteModel",
@@ -32,6 +42,7 @@ __all__ = [
     "SparseCGE",
     "Trained",
     "Unreachable",
+    "VersionMismatch",
     "ZoracleError",
     "connect",
     "evaluate",

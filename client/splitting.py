@@ -1,8 +1,11 @@
-"""Splitting a query into requests that keep to an oracle's limits, at the same total charge."""
+"""Splitting a query into requests that keep to an oracle's limits and share out among replicas, at the same charge."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+
+import torch
 
 from ..core.description import Description
 from ..core.probes import (
@@ -15,6 +18,11 @@ from ..core.probes import (
     WeightDirections,
 )
 from ..core.query import Answer, Query
+
+# Each request repeats the unprobed pass and the round trip, which less work than this would not repay.
+_LEAST_PASSES, _LEAST_EVALUATIONS = 2, 256
+# Costs are estimates and replicas differ, so much work goes out in shrinking rounds, each piece to the first one free.
+_ROUNDS, _PASSES_FOR_ROUNDS = (0.7, 0.2, 0.1), 64
 
 
 @dataclass(frozen=True)
@@ -35,22 +43,62 @@ class Piece:
         return replace(block, differences=differences, first_row=first_row, first_probe=first_probe)
 
 
-def pieces(query: Query, model: Description) -> Iterator[Piece]:
+def pieces(query: Query, model: Description, replicas: int = 1) -> Iterator[Piece]:
+    """The same arguments give the same pieces, so that asking again is a repeat of each."""
+    for piece in _within_limits(query, model):
+        for part in _spread(piece.query, model, replicas):
+            first_row, first_probe = piece.first_row + part.first_row, piece.first_probe + part.first_probe
+            yield Piece(part.query, first_row, first_probe, piece.share * part.share)
+
+
+def _spread(query: Query, model: Description, replicas: int) -> list[Piece]:
+    """Ranges of probes by their cost or, without probes, of rows."""
+    replicas = min(replicas, query.evaluations // _LEAST_EVALUATIONS)
+    if replicas < 2 or (query.probes is None and not model.independent_rows):
+        return [Piece(query)]
+    if query.probes is None:
+        return _by_rows(query, replicas)
+    costs = torch.ones(len(query.probes), dtype=torch.float64)
+    if isinstance(query.probes, WeightCoordinates):
+        for name, part in query.probes.by_tensor(costs).items():
+            part.fill_(model.tunable[name].cost)
+    passes = float(costs.sum()) * (1 + query.central)
+    if isinstance(query.probes, InputCosines) and len(costs) > query.rows * replicas:
+        return _by_rows(query, replicas) if model.independent_rows else [Piece(query)]  # a basis would outweigh them
+    if (replicas := min(replicas, int(passes / _LEAST_PASSES))) < 2:
+        return [Piece(query)]
+    rounds = _ROUNDS if passes / replicas >= _PASSES_FOR_ROUNDS else (1.0,)
+    shares = costs.new_tensor(rounds).repeat_interleave(replicas) / replicas
+    # A probe goes to the piece that holds its middle.
+    cuts = torch.searchsorted(costs.cumsum(0) - costs / 2, shares.cumsum(0)[:-1] * costs.sum())
+    edges = sorted({0, *cuts.tolist(), len(costs)})
+    return [Piece(probe_range(query, start, stop), first_probe=start) for start, stop in itertools.pairwise(edges)]
+
+
+def _by_rows(query: Query, count: int) -> list[Piece]:
+    edges = itertools.pairwise(sorted({query.rows * number // count for number in range(count + 1)}))
+    return [Piece(_rows(query, slice(start, stop)), start, share=(stop - start) / query.rows) for start, stop in edges]
+
+
+def _within_limits(query: Query, model: Description) -> Iterator[Piece]:
     """Rows that depend on one another stay together, and the oracle refuses them if they are too many."""
     limits, rows = model.limits, query.rows
+    offset_bytes = 4 * sum(tensor.size for tensor in model.tunable.values()) if query.offset else 0
+    room = max(1, limits.request_bytes - offset_bytes) // 2  # for rows; the rest is for probes and names
+    if offset_bytes >= limits.request_bytes:
+        room = limits.request_bytes // 4  # an offset of a few tensors, or of steps, may fit all the same
     if model.independent_rows:
         tensors = [*query.inputs.values(), *([] if query.targets is None else [query.targets])]
-        offset_bytes = 4 * sum(tensor.size for tensor in model.tunable.values()) if query.offset else 0
-        room = (limits.request_bytes - offset_bytes) // 2  # the rest is for probes and names
         answered = 2 + query.want_outputs * abs(math.prod(model.output_shape))
         rows = min(limits.rows, room // sum(x[0].nbytes for x in tensors), limits.reply_values // (2 * answered))
     for first_row in range(0, query.rows, max(1, rows)):
         part = query if rows >= query.rows else _rows(query, slice(first_row, first_row + max(1, rows)))
         count, sides, columns = part.differences_shape
-        each = part.probes.basis[0].nbytes if isinstance(part.probes, InputBasis) and count else 8
-        most = max(
-            1, min(limits.probes, limits.reply_values // (2 * sides * columns), limits.request_bytes // 4 // each)
-        )
+        most = min(limits.probes, limits.reply_values // (2 * sides * columns))
+        # Some of the cosines can be sent only as a basis.
+        as_basis = isinstance(part.probes, InputBasis) or (isinstance(part.probes, InputCosines) and count > most)
+        each = 4 * part.inputs[part.probes.input][0].numel() if as_basis else 8  # type: ignore[union-attr]
+        most = max(1, min(most, room // 2 // each))
         for first_probe in range(0, max(1, count), most):
             some = part if most >= count else probe_range(part, first_probe, first_probe + most)
             yield Piece(some, first_row, first_probe, part.rows / query.rows)

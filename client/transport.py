@@ -1,109 +1,150 @@
 """The backend for a zoracle oracle."""
 
-import contextlib
-import time
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import TypeVar
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 
 import grpc
 import torch
 
 from ..core.description import Description
+from ..core.offset import Offset
+from ..core.probes import WeightDirections
 from ..core.query import Answer, Query
-from ..protos import codec, errors, oracle_pb2_grpc
+from ..core.validation import is_quick
+from ..protos import codec, errors
 from ..protos import oracle_pb2 as pb
 from .backend import Meter, assembled
-from .offsets import SentOffsets
-from .splitting import pieces
+from .channels import Metadata
+from .offsets import in_full
+from .replicas import Replica, Replicas, Stop
+from .splitting import Piece, pieces
 
-T = TypeVar("T")
-
-_DESCRIBE_SECONDS = 10
-_PAUSES = (0.2, 0.5, 1.0)
-_OPTIONS = (
-    ("grpc.max_receive_message_length", 256 << 20),  # one row of outputs cannot be split
-    # A query may compute for many minutes, so pings find a lost server where a deadline could not.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.use_local_subchannel_pool", 1),
-)
+_FREE_CALL_SECONDS = 10
+# A quick query sends nothing until it is done, so it must be short as well as small.
+_QUICK_EVALUATIONS = 256
 
 
-def open_channel(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(address, _OPTIONS)
+@dataclass
+class _Request:
+    """One piece of a query, over all the attempts to send it. `charged` is what their replies have reported."""
+
+    query: Query
+    id: str
+    stop: Stop | None
+    to_follow: int
+    charged: int = 0
+    unheard: bool = False  # an attempt ended in a way that leaves its charge unknown
 
 
 class OracleBackend:
+    """`deadline` is for each request, in seconds. `parallel` requests are sent at once; by default one a replica."""
+
     expands_probes = True
 
-    def __init__(self, channel: grpc.Channel, address: str, model: str, meter: Meter) -> None:
-        self._channel, self._address, self.meter = channel, address, meter
-        self._stub = oracle_pb2_grpc.OracleStub(channel)
-        with self._translated():
-            reply = self._stub.Describe(pb.ModelRequest(model=model), timeout=_DESCRIBE_SECONDS)
+    def __init__(
+        self, replicas: Replicas, model: str, meter: Meter, metadata: Metadata, deadline: float, parallel: int | None
+    ) -> None:
+        self._replicas, self.meter, self._metadata, self._deadline = replicas, meter, metadata, deadline
+        asked = pb.ModelRequest(model=model)
+        reply = replicas.call(lambda r: r.stub.Describe(asked, _FREE_CALL_SECONDS, metadata), patient=False)
         self.description = Description.from_proto(reply)
-        self._model = pb.ModelRequest(model=self.description.name)
-        self._offsets = SentOffsets(self.description)
+        self._model = pb.ModelRequest(model=self.description.name, version=self.description.version)
+        self._parallel = parallel or max(len(replicas.members), self.description.replicas)
+        self._ceiling = 0.0  # what the meter would read at the end of the owner's budget, when that was last asked
 
     def remaining(self) -> int | None:
-        reply = self._retried(lambda: self._stub.GetBudget(self._model, timeout=_DESCRIBE_SECONDS))
+        asked = pb.ModelRequest(model=self.description.name)
+        reply = self._replicas.call(lambda r: r.stub.GetBudget(asked, _FREE_CALL_SECONDS, self._metadata))
         return reply.remaining if reply.HasField("remaining") else None
 
     def weights(self) -> dict[str, torch.Tensor]:
-        parts = defaultdict(list)
-        for reply in self._retried(lambda: list(self._stub.GetWeights(self._model))):
+        parts, asked = defaultdict(list), pb.ModelRequest(model=self._model.model, version=self.description.revision)
+        for reply in self._replicas.call(lambda r: list(r.stub.GetWeights(asked, self._deadline, self._metadata))):
             parts[reply.name].append(codec.decode(reply.values, "a weight"))
         return {name: torch.cat(parts[name]).view(tensor.shape) for name, tensor in self.description.tunable.items()}
 
     def ask(self, query: Query, request_id: str) -> Answer:
-        blocks: list[Answer] = []
-        for number, piece in enumerate(pieces(query, self.description)):
-            blocks.extend(map(piece.placed, self._request(piece.query, f"{request_id}/{number}")))
-        return assembled(query, blocks)
+        parts = list(pieces(query, self.description, self._parallel))
+        stop = Stop() if self._parallel > 1 and len(parts) > 1 and self._affordable(query.evaluations) else None
+
+        def answer(number: int, piece: Piece, to_follow: int = 0) -> list[Answer]:
+            return [*map(piece.placed, self._answer(_Request(piece.query, f"{request_id}/{number}", stop, to_follow)))]
+
+        if stop is None:
+            # So the oracle refuses the first piece that is no repeat, and none is paid for in vain.
+            costs = itertools.accumulate(piece.query.evaluations for piece in parts)
+            in_turn = zip(itertools.count(), parts, (query.evaluations - cost for cost in costs))
+            return assembled(query, [block for part in in_turn for block in answer(*part)])
+        with ThreadPoolExecutor(self._parallel, "zoracle-request") as threads:
+            futures = [threads.submit(answer, *part) for part in enumerate(parts)]
+            try:
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            finally:
+                # After an error or Ctrl-C, the oracles stop computing.
+                threads.shutdown(wait=False, cancel_futures=True)
+                stop.set()
+        return assembled(query, [block for future in futures for block in future.result()])
 
     def close(self) -> None:
-        self._channel.close()
+        self._replicas.close()
 
-    def _request(self, query: Query, request_id: str) -> list[Answer]:
-        sent = self._offsets.shortest(query.offset)
-        try:
-            blocks = self._retried(lambda: self._call(replace(query, offset=sent), request_id))
-        except errors.NotCached:
-            sent = self._offsets.in_full(query.offset)
-            blocks = self._retried(lambda: self._call(replace(query, offset=sent), request_id))
-        self._offsets.note(query.offset, sent)
+    def _affordable(self, evaluations: int) -> bool:
+        if self.meter.spent + evaluations > self._ceiling:
+            self._ceiling = math.inf if (left := self.remaining()) is None else self.meter.spent + left
+        return self.meter.spent + evaluations <= self._ceiling
+
+    def _answer(self, request: _Request) -> list[Answer]:
+        offset = request.query.offset
+
+        def attempt(replica: Replica) -> list[Answer]:
+            sent = replica.offsets.shortest(offset, self.description)
+            try:
+                blocks = self._call(replica, request, sent)
+            except errors.NotCached:
+                blocks = self._call(replica, request, sent := in_full(offset, self.description))
+            replica.offsets.note(offset, sent)
+            return blocks
+
+        blocks = self._replicas.call(attempt, stop=request.stop)
+        if request.unheard and not request.charged:
+            # The answer came free because a lost attempt had paid for it.
+            self.meter.count(evaluations=request.query.evaluations)
         return blocks
 
-    def _call(self, query: Query, request_id: str) -> list[Answer]:
-        request = query.to_proto()
-        request.model, request.version, request.request_id = self.description.name, self.description.version, request_id
-        self.meter.count(bytes_sent=request.ByteSize())
-        call, blocks = self._stub.Query(codec.fragments(request)), []
+    def _call(self, replica: Replica, request: _Request, offset: Offset) -> list[Answer]:
+        query = request.query
+        message = replace(query, offset=offset).to_proto()
+        seeded = query.offset.sizes or isinstance(query.probes, WeightDirections)
+        message.model, message.request_id = self._model.model, request.id
+        message.evaluations_to_follow = request.to_follow
+        message.version = self.description.revision if seeded else self._model.version
+        self.meter.count(bytes_sent=(size := message.ByteSize()))
+        small = size <= codec.MESSAGE_BYTES and query.evaluations <= _QUICK_EVALUATIONS
+        call, blocks = None, []
         try:
-            for reply in call:
-                self.meter.count(evaluations=reply.charged)
-                blocks.append(Answer.from_proto(reply))
+            if small and request.stop is None and is_quick(query, self.description):
+                replies = replica.stub.QuickQuery(message, self._deadline, self._metadata).replies
+            else:
+                replies = call = replica.stub.Query(codec.fragments(message), self._deadline, self._metadata)
+                if request.stop:
+                    request.stop.watch(call)
+            for reply in replies:
+                if reply.charged:
+                    request.charged += reply.charged
+                    self.meter.count(evaluations=reply.charged)
+                else:
+                    blocks.append(Answer.from_proto(reply))
+        except grpc.RpcError as raw:
+            error = errors.from_rpc_error(raw, replica.address)
+            if isinstance(error, errors.NotCached):
+                raise error from None
+            request.unheard |= type(error) in (errors.Unreachable, errors.LedgerDown)
+            raise
         finally:
-            call.cancel()  # after Ctrl-C, the oracle stops computing
+            if call is not None:
+                call.cancel()  # after Ctrl-C, the oracle stops computing
         return blocks
-
-    def _retried(self, call: Callable[[], T]) -> T:
-        """The request's id makes a repeat free."""
-        for pause in _PAUSES:
-            with contextlib.suppress(errors.Unreachable), self._translated():
-                return call()
-            time.sleep(pause)
-        with self._translated():
-            return call()
-
-    @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            raise errors.from_rpc_error(error, self._address) from None

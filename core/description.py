@@ -1,5 +1,6 @@
 """All that a client is told about a model."""
 
+import hashlib
 import math
 from dataclasses import asdict, dataclass, field
 
@@ -35,11 +36,13 @@ class Tunable:
 class Limits:
     """The most that one request may hold or ask for."""
 
-    request_bytes: int = 1 << 30
+    request_bytes: int = 1 << 28
     rows: int = 1 << 22
     probes: int = 1 << 20
     reply_values: int = 1 << 28
     step_values: int = 1 << 31
+    weight_probe: float = math.inf
+    offset: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,14 @@ class Description:
     device: str = "cpu"
     path: str = "general"
     limits: Limits = Limits()
+    queries: tuple[str, ...] = ("labels", "losses")
+    replicas: int = 1
+
+    @property
+    def revision(self) -> str:
+        """The version and the set of tunable tensors, which together fix what a direction without scales means."""
+        names = b"".join(hashlib.sha256(name.encode()).digest() for name in sorted(self.tunable))
+        return f"{self.version}/{hashlib.sha256(names).hexdigest()[:16]}"
 
     @property
     def scales(self) -> dict[str, float]:
@@ -89,6 +100,8 @@ class Description:
             device=message.device,
             path=message.path,
             limits=Limits(**{spec.name: value for spec, value in message.limits.ListFields()}),
+            queries=tuple(message.queries),
+            replicas=max(1, message.replicas),
         )
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from ..protos.codec import dtype_name
+from ..protos.codec import MESSAGE_BYTES, dtype_name
 from ..protos.errors import (
     EmptyBatch,
     InvalidArgument,
@@ -23,7 +23,7 @@ from ..protos.errors import (
     WrongLabel,
     WrongShape,
 )
-from .description import Description, Input, Tunable, fits, shape_text
+from .description import FREE, Description, Input, Tunable, fits, shape_text
 from .losses import LOSSES, Targets
 from .offset import Offset
 from .probes import (
@@ -46,7 +46,7 @@ def checked(query: Query, model: Description) -> Query:
     """The query with its loss named and its tensors in the model's dtypes; or a typed error."""
     query = replace(query, inputs=checked_inputs(query.inputs, model), loss=query.loss or model.losses[0])
     if query.loss not in model.losses:
-        raise InvalidArgument(f"the model has no loss {query.loss!r}; it offers {', '.join(model.losses)}")
+        raise InvalidArgument(f"the model has no loss {query.loss[:200]!r}; it offers {', '.join(model.losses)}")
     if query.want_labels and not model.classes:
         raise InvalidArgument("the model is not a classifier, so it has no labels")
     if query.want_outputs and not model.outputs_shared:
@@ -54,6 +54,9 @@ def checked(query: Query, model: Description) -> Query:
     if not query.wants_base and query.probes is None:
         raise InvalidArgument("the query asks for nothing")
     needs_targets = query.want_losses or query.probes is not None
+    for kind, asked in (("labels", query.want_labels), ("losses", needs_targets)):
+        if asked and kind not in model.queries:
+            raise NotPermitted(f"the owner does not offer you {kind}")
     return replace(
         query,
         targets=checked_targets(query.targets, query.rows, query.loss, model) if needs_targets else None,
@@ -73,6 +76,13 @@ def require_within_limits(query: Query, model: Description) -> None:
     ):
         if amount > limit:
             raise TooLarge(f"the query has {amount:,} {what}; the limit is {limit:,}")
+
+
+def is_quick(query: Query, model: Description) -> bool:
+    """Whether the answer is sure to fit in the one message of a QuickQuery."""
+    outputs = query.want_outputs * math.prod(model.output_shape)
+    unknown = query.want_outputs and FREE in model.output_shape
+    return not unknown and 4 * (math.prod(query.differences_shape) + query.rows * (4 + outputs)) <= MESSAGE_BYTES
 
 
 def checked_inputs(inputs: Mapping[str, torch.Tensor], model: Description) -> dict[str, torch.Tensor]:
@@ -138,7 +148,7 @@ def tunable(name: str, model: Description) -> Tunable:
 def _require_known(name: str, known: Collection[str], what: str) -> None:
     if name not in known:
         close = difflib.get_close_matches(name[:200], known, 3, 0)
-        hint = f"the nearest are {', '.join(close)}" if close else "the owner has made none tunable"
+        hint = f"the nearest are {', '.join(close)}" if close else "the owner offers you none"
         raise UnknownTensor(f"the model has no {what} {name[:200]!r}; {hint}")
 
 
@@ -198,7 +208,7 @@ def _seeds(seeds: Sequence[int]) -> list[int]:
 
 def _directions(directions: WeightDirections, model: Description) -> WeightDirections:
     if not model.tunable:
-        raise UnknownTensor("directions move tunable tensors, and the owner has made none tunable")
+        raise UnknownTensor("directions move tunable tensors, and the owner offers you none")
     for name, scale in directions.scales.items():
         _floats(torch.tensor(float(scale)), f"the scale of {tunable(name, model).name!r}")
     if not 0 <= directions.rank <= MAX_RANK:
@@ -213,11 +223,19 @@ def _probes(probes: Probes, query: Query, model: Description) -> Probes:
         raise error(f"mu is {query.mu}; it must lie from {MU_RANGE[0]:g} to {MU_RANGE[1]:g}")
     match probes:
         case WeightCoordinates(indices):
+            _require_gentle(query.mu, model)
             return WeightCoordinates({n: _indices(i, tunable(n, model).size, n) for n, i in indices.items()})
         case WeightDirections():
-            return _directions(probes, model)
+            scales = _directions(probes, model).scales or model.scales
+            _require_gentle(query.mu * max(map(abs, scales.values())) * math.sqrt(max(1, probes.rank)), model)
+            return probes
     _require_known(probes.input, query.inputs, "input")
     return _input_probes(probes, query.inputs[probes.input])
+
+
+def _require_gentle(move: float, model: Description) -> None:
+    if move > (limit := model.limits.weight_probe):
+        raise TooLarge(f"a probe would move a weight by {move:g}; the owner's limit is {limit:g}, so lower mu")
 
 
 def _input_probes(probes: InputProbes, batch: torch.Tensor) -> InputProbes:
@@ -233,7 +251,7 @@ def _input_probes(probes: InputProbes, batch: torch.Tensor) -> InputProbes:
             return InputDirections(name, _seeds(seeds), first_row)
         case InputCosines(_, counts):
             if len(counts) != len(row) or not all(1 <= count <= size for count, size in zip(counts, row, strict=True)):
-                raise WrongShape(f"frequencies {list(counts)} do not fit rows of shape {list(row)}")
+                raise WrongShape(f"frequencies {list(counts[:16])} do not fit rows of shape {list(row)}")
             return probes
         case InputBasis(_, basis):
             if basis.ndim == 0 or basis.shape[1:] != row:

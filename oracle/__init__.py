@@ -2,6 +2,8 @@
 
 from .apply import apply
 from .check import Report, check
+from .embedding import Oracle, add_oracle
+from .network import SERVER_OPTIONS
 from .server import Server, serve
 
-__all__ = ["Report", "Server", "apply", "check", "serve"]
+__all__ = ["SERVER_OPTIONS", "Oracle", "Report", "Server", "add_oracle", "apply", "check", "serve"]

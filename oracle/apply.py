@@ -23,6 +23,7 @@ from .loading.preprocess import preprocess
 from .loading.read import read
 from .loading.session import Session
 from .loading.write import replace_output, widen_inside, write
+from .mounting import for_the_file
 from .settings import ModelSettings, read_settings
 
 Batches = Callable[[Description], Iterable[Tensors]]
@@ -42,6 +43,7 @@ def apply(
     settings = models[model] if model else next(iter(models.values()))
     prepared = prepare(settings)
     graph, head = prepared.model.graph, prepared.head
+    plugin = for_the_file(plugin, prepared, settings)
     if plugin.model_version != prepared.version and plugin.model_version[:32] == prepared.version[:32]:
         raise VersionMismatch(
             "the plugin was made for this file under other settings; give the oracle.toml it was served by"

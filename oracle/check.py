@@ -6,14 +6,25 @@ from typing import Any
 from ..core.description import Description
 from ..core.storage import PathLike
 from ..protos.errors import BadModel
-from .model import Model, load
-from .server import listening_host
-from .settings import read_settings
+from .catalog import load_models
+from .ledger import Account, Database, Keys
+from .model import Model
+from .network import network_problems
+from .settings import OracleSettings, read_settings
+
+_EXPOSES = {
+    "labels": "a caller can train an imitation, and map the decision boundary",
+    "losses": "a caller can work out the outputs for its own inputs, and their gradients, and train a closer imitation",
+    "outputs": "a caller gets logits or probabilities directly, at one evaluation a row",
+    "tuning": "a caller sees the names and shapes of the tunable tensors and, if determined, can solve for their "
+    "values and those of frozen neighbours",
+    "weights": "a caller can read the values of the tunable tensors, for free",
+}
 
 
 @dataclass(frozen=True)
 class ModelReport:
-    """`exposes` says what callers can learn."""
+    """`exposes` says what callers can learn from each permission that the model offers."""
 
     description: Description
     output_kind: str
@@ -24,27 +35,28 @@ class ModelReport:
 
 @dataclass(frozen=True)
 class Report:
+    """`notes` say who can call, and where they are counted."""
+
     models: list[ModelReport] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def check(source: PathLike, **options: Any) -> Report:
-    """Load everything that `serve` would, with the same arguments."""
-    report = Report()
+    """Load everything that `serve` would, with the same arguments. Nothing is written."""
     try:
         settings = read_settings(source, options)
     except BadModel as error:
         return Report(problems=list(error.problems))
+    models, problems = load_models(settings)
+    notes = _hosting_notes(settings)
     try:
-        listening_host(settings)
+        with Database(settings.ledger, create=False) as database:
+            notes.insert(0, f"the ledger is in {database.name}" + ("" if database.durable else ", and is lost on exit"))
+            notes += _key_notes(Keys(database).accounts() if database.exists else [], settings)
     except BadModel as error:
-        report.problems.extend(error.problems)
-    for name, model_settings in settings.models.items():
-        try:
-            report.models.append(model_report(load(name, model_settings)))
-        except BadModel as error:
-            report.problems.extend(f"{name}: {problem}" for problem in error.problems)
-    return report
+        problems += error.problems
+    return Report([*map(model_report, models.values())], [*network_problems(settings), *problems], notes)
 
 
 def model_report(model: Model) -> ModelReport:
@@ -53,15 +65,34 @@ def model_report(model: Model) -> ModelReport:
         notes.append("its answers are random, which swamps small differences; export it without dropout or noise")
     elif not description.independent_rows:
         notes.append("a row's answer depends on the rest of its batch, so batches are never split or stacked")
-    exposes = ["labels and losses let a caller work out the outputs for its own inputs, and train an imitation"]
-    if description.outputs_shared:
-        exposes.append("share_outputs gives those outputs directly, at one evaluation a row")
-    if description.weights_shared:
-        exposes.append("share_weights gives every caller the values of the tunable tensors")
-    if description.tunable:
-        exposes.append(
-            "tunable tensors show their names and shapes, and let a determined caller solve for their values "
-            "and those of frozen neighbours"
-        )
+    for key, mount in model.mounts.items():
+        if mount.version != model.prepared.version:
+            notes.append(f"with the plugins mounted for {key or 'all keys'}, it is version {mount.version}")
+    offered = {
+        "outputs": description.outputs_shared,
+        "tuning": description.tunable,
+        "weights": description.weights_shared,
+    }
+    exposes = [f"{kind}: {text}" for kind, text in _EXPOSES.items() if kind in description.queries or offered.get(kind)]
     narrow = str(model.difference.precision.narrow).removeprefix("torch.") if model.difference else "float32"
     return ModelReport(description, model.prepared.head.declared, narrow, tuple(notes), tuple(exposes))
+
+
+def _hosting_notes(settings: OracleSettings) -> list[str]:
+    tls = "without TLS" if not settings.tls else "with mutual TLS" if settings.tls.client_ca else "with TLS"
+    callers = "callers need a key" if settings.keys else "whoever can reach it has every permission"
+    trusted = [f"a proxy is trusted to provide {what}" for what in settings.proxy_provides]
+    return [f"it listens on {settings.listen}, {tls}, and {callers}", *trusted]
+
+
+def _key_notes(accounts: list[Account], settings: OracleSettings) -> list[str]:
+    active = [account for account in accounts if account.active and account.model in settings.models]
+    if not settings.keys:
+        return ["the ledger has keys, but none is asked for until keys = true"] if active else []
+    notes = [f"key {a.key} has {', '.join(a.permissions) or 'nothing'} on {a.model}" for a in active]
+    known = {(account.key, account.model) for account in active}
+    mounted = [(key, name) for name, model in settings.models.items() for key in model.key_plugins]
+    notes += [
+        f"{name} has plugins for {key}, which is no key of it" for key, name in mounted if (key, name) not in known
+    ]
+    return notes if active else ["there is no key yet; make one with `zoracle keys create`", *notes]

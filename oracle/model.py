@@ -1,16 +1,18 @@
 """A model that is ready to answer: its description, and the engines behind it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
-from ..core.description import Description
+from ..core.description import Description, Limits, Tunable
 from ..core.losses import Loss
 from ..core.trial import agree
 from ..protos.errors import BadModel
+from . import mounting
 from .difference import DifferenceEngine, Unsupported
 from .difference.program import translate
 from .general import GeneralEngine
@@ -27,7 +29,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Model:
-    """Plain losses and labels come from `general`; probes go to `difference` where there is one."""
+    """Plain losses and labels come from `general`; probes go to `difference` where there is one.
+
+    `description` is all that any caller may get. It uses aliases, which `real_names` turns into the graph's names.
+    """
 
     description: Description
     prepared: Prepared
@@ -36,6 +41,14 @@ class Model:
     difference: DifferenceEngine | None
     offsets: OffsetCache
     notes: tuple[str, ...]
+    real_names: Mapping[str, str]
+    mounts: Mapping[str, mounting.Mount]
+
+    @functools.cached_property
+    def kept_per_row(self) -> int:
+        """By the engine that answers probes."""
+        engine = self.difference or self.general
+        return engine.hardware.compute(lambda: engine.kept_per_row)
 
 
 def load(name: str, settings: ModelSettings) -> Model:
@@ -58,23 +71,32 @@ def load(name: str, settings: ModelSettings) -> Model:
     losses = attempt(lambda: offered_losses(prepared.head, settings))
     if settings.share_weights and not settings.tunable:
         problems.append("share_weights shares the tunable tensors, and there are none; set tunable")
-    if problems or hardware is None or tensors is None or losses is None:
+    if settings.tunable and "losses" not in settings.queries:
+        problems.append('tuning is done by losses; add "losses" to queries, or leave out tunable')
+    if tensors is not None:
+        problems += mounting.alias_problems(settings.aliases, tensors)
+    inputs = {spec.name for spec in prepared.trial.inputs}
+    problems += [
+        f"aliases: {alias!r} is the name of an input" for alias in settings.aliases.values() if alias in inputs
+    ]
+    mounts = attempt(lambda: mounting.mounts(prepared, settings))
+    if problems or hardware is None or tensors is None or losses is None or mounts is None:
         raise BadModel(*problems)
+    # A mounted plugin may move tensors that callers cannot.
+    moved = list(dict.fromkeys([*tensors, *(name for mount in mounts.values() for name in mount.offset)]))
 
     notes = list(prepared.notes)
     try:
-        general = GeneralEngine(prepared, tensors, hardware)
+        general = GeneralEngine(prepared, moved, hardware)
     except NoCuda as error:
         if settings.device != "auto":
             raise BadModel(f"device {settings.device} was asked for, but {error}") from None
         notes.append(f"ONNX Runtime runs on the CPU: {error}")
-        general = GeneralEngine(prepared, tensors, Hardware.choose(str(CPU), settings.memory))
+        general = GeneralEngine(prepared, moved, Hardware.choose(str(CPU), settings.memory))
     difference = None
     if settings.path != "general":
         try:
-            difference = hardware.compute(
-                lambda: _difference_engine(prepared, list(tensors), general, hardware, settings)
-            )
+            difference = hardware.compute(lambda: _difference_engine(prepared, moved, general, hardware, settings))
         except Unsupported as reason:
             if settings.path == "difference":
                 raise BadModel(f"the difference path was asked for, but {reason}") from None
@@ -82,31 +104,38 @@ def load(name: str, settings: ModelSettings) -> Model:
 
     description = Description(
         name=name,
-        version=prepared.version,
+        version=mounts[""].version,
         inputs=prepared.trial.inputs,
         output_shape=prepared.head.output_shape,
         classes=prepared.head.classes,
         losses=tuple(losses),
-        tunable=tensors,
+        tunable=_aliased(tensors, settings.aliases),
         weights_shared=settings.share_weights,
         independent_rows=prepared.survey.independent_rows,
         repeatable=prepared.survey.repeatable,
         outputs_shared=settings.share_outputs,
         device=str((difference or general).device),
         path="difference" if difference else "general",
+        limits=_limits(prepared, tensors, settings),
+        queries=settings.queries,
     )
-    if prepared.trial.fixed_rows and not description.independent_rows:
-        limits = dataclasses.replace(description.limits, rows=prepared.trial.fixed_rows)
-        description = dataclasses.replace(description, limits=limits)
-    return Model(
-        description,
-        prepared,
-        losses,
-        general,
-        difference,
-        OffsetCache(description, (difference or general).hardware),
-        tuple(notes),
-    )
+    offsets = OffsetCache(description, (difference or general).hardware)
+    real_names = mounting.real_names(settings.aliases)
+    return Model(description, prepared, losses, general, difference, offsets, tuple(notes), real_names, mounts)
+
+
+def _aliased(tensors: Mapping[str, Tunable], aliases: Mapping[str, str]) -> dict[str, Tunable]:
+    shown = [dataclasses.replace(tensor, name=aliases.get(name, name)) for name, tensor in tensors.items()]
+    return {tensor.name: tensor for tensor in shown}
+
+
+def _limits(prepared: Prepared, tensors: Mapping[str, Tunable], settings: ModelSettings) -> Limits:
+    # An offset cannot be split, so a request has room for one. Protobuf ends at 2 GiB, and a coarse size tells less.
+    offset_bytes = 4 * sum(tensor.size for tensor in tensors.values())
+    roomy = min(max(Limits.request_bytes, 1 << (2 * offset_bytes).bit_length()), (1 << 31) - 1)
+    limits = Limits(**{"request_bytes": roomy} | settings.limits.model_dump(exclude_none=True))
+    fixed = None if prepared.survey.independent_rows else prepared.trial.fixed_rows
+    return dataclasses.replace(limits, rows=fixed) if fixed else limits
 
 
 def _difference_engine(

@@ -9,11 +9,17 @@ from ..core.query import ANSWER_FIELDS, Answer
 from ..protos.codec import MESSAGE_BYTES
 
 _PATIENCE_SECONDS = 0.25
+# A proxy ends a call that has been silent for a minute, and a mean has nothing to send until its last rows.
+_HEARTBEAT_SECONDS = 10
 
 
 def messages(blocks: Iterable[Answer]) -> Iterator[Answer]:
+    """Empty blocks are dropped, but for one now and then."""
+    sent = time.monotonic()
     for block in _gathered(blocks):
-        yield from _split(block)
+        if _size(block) or time.monotonic() - sent > _HEARTBEAT_SECONDS:
+            yield from _split(block)
+            sent = time.monotonic()
 
 
 def _gathered(blocks: Iterable[Answer]) -> Iterator[Answer]:
@@ -21,16 +27,23 @@ def _gathered(blocks: Iterable[Answer]) -> Iterator[Answer]:
     waiting: list[Answer] = []
     began = 0.0
     for block in blocks:
-        if waiting and (block.differences is None or time.monotonic() - began > _PATIENCE_SECONDS):
+        if waiting and (not _follows(block, waiting[-1]) or time.monotonic() - began > _PATIENCE_SECONDS):
             yield _joined(waiting)
             waiting = []
         if block.differences is not None:
             began = began if waiting else time.monotonic()
             waiting.append(block)
-        elif _size(block):
+        else:
             yield block
     if waiting:
         yield _joined(waiting)
+
+
+def _follows(block: Answer, last: Answer) -> bool:
+    if block.differences is None or last.differences is None:
+        return False
+    same_rows = block.first_row == last.first_row and block.differences.shape[1:] == last.differences.shape[1:]
+    return same_rows and block.first_probe == last.first_probe + len(last.differences)
 
 
 def _joined(blocks: list[Answer]) -> Answer:
@@ -44,11 +57,14 @@ def _size(block: Answer) -> int:
 
 def _split(block: Answer) -> Iterator[Answer]:
     """Halve a block, by probes while it has several and then by rows, until each part fits."""
+    if _size(block) <= MESSAGE_BYTES:
+        yield block
+        return
     tensors = {name: tensor for name in ANSWER_FIELDS if (tensor := getattr(block, name)) is not None}
     by_probes = block.differences is not None and len(block.differences) > 1
     axis = 0 if block.differences is None or by_probes else 2
     length = next(iter(tensors.values())).shape[axis]
-    if length == 1 or _size(block) <= MESSAGE_BYTES:
+    if length == 1:
         yield block
         return
     for start, stop in ((0, length // 2), (length // 2, length)):

@@ -1,54 +1,81 @@
-"""Starting and stopping an oracle."""
+"""An oracle on a port of its own, with health, reflection and metrics."""
 
-import ipaddress
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import grpc
+import prometheus_client
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ..core.storage import PathLike
-from ..protos import oracle_pb2_grpc
-from ..protos.errors import BadModel, InvalidArgument
-from .ledger import Ledger
-from .model import Model, load
-from .service import Service
-from .settings import OracleSettings, read_settings
+from ..protos.addresses import host_and_port
+from ..protos.errors import BadModel, InvalidArgument, LedgerDown
+from . import network, service
+from .embedding import Oracle
+from .model import Model
+from .monitoring import note
+from .settings import read_settings
 
-_HANDLERS = 16
-_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # else a second oracle would silently share the port
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # clients ping during long queries
-)
+_HEALTH_THREADS = 4
+_WATCH_SECONDS = 1.0
 
 
 class Server:
     """A running oracle. Leaving its `with` block stops it."""
 
-    def __init__(self, settings: OracleSettings) -> None:
-        host = listening_host(settings)
-        self.models: dict[str, Model] = {name: load(name, model) for name, model in settings.models.items()}
-        self._ledger = Ledger(settings.budget)
-        self._handlers = ThreadPoolExecutor(_HANDLERS, "zoracle-call")
-        self._server = grpc.server(self._handlers, options=_OPTIONS)
-        oracle_pb2_grpc.add_OracleServicer_to_server(Service(self.models, self._ledger), self._server)
-        try:
-            self.address = f"{host}:{self._server.add_insecure_port(settings.listen)}"
-        except RuntimeError:
-            raise InvalidArgument(f"cannot listen on {settings.listen}; is the port in use?") from None
-        self._server.start()
+    def __init__(self, source: PathLike, options: Mapping[str, Any]) -> None:
+        settings = read_settings(source, options)
+        if problems := network.network_problems(settings):
+            raise BadModel(*problems)
+        self._stopped, self._spent = threading.Event(), 0
+        with contextlib.ExitStack() as stack:
+            self.oracle = stack.enter_context(Oracle(source, options, settings))
+            threads = stack.enter_context(ThreadPoolExecutor(_HEALTH_THREADS, "zoracle-health"))
+            self._server, self._health = grpc.server(threads, options=network.SERVER_OPTIONS), health.HealthServicer()
+            self.oracle.add_to(self._server)
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+            self._add_reflection()
+            self.metrics_address = settings.metrics and self._serve_metrics(settings.metrics, stack)
+            self.address = self._listen(settings.listen, network.credentials(settings.tls))
+            self._report_health(True)
+            self._server.start()
+            self._watcher = threading.Thread(target=self._watch, name="zoracle-watch", daemon=True)
+            self._watcher.start()
+            self._resources = stack.pop_all()
+
+    @property
+    def models(self) -> Mapping[str, Model]:
+        return self.oracle.models
 
     @property
     def spent(self) -> int:
-        """Evaluations charged to all callers."""
-        return self._ledger.spent
+        """Evaluations charged to all callers, by every replica that shares the ledger, until this one stopped."""
+        return self._spent if self._stopped.is_set() else self.oracle.spent
+
+    def reload(self) -> None:
+        """Serve what the files now hold, without dropping a call. After an error, nothing has changed."""
+        self.oracle.reload()
 
     def wait(self) -> None:
         self._server.wait_for_termination()
 
     def stop(self, grace: float = 0.0) -> None:
         """Refuse new calls, and cancel those still running after `grace` seconds."""
+        if self._stopped.is_set():
+            return
+        self._health.enter_graceful_shutdown()
         self._server.stop(grace).wait()
-        self._handlers.shutdown()
+        self.oracle.threads.shutdown()
+        with contextlib.suppress(LedgerDown):
+            self._spent = self.oracle.spent
+        self._stopped.set()
+        self._watcher.join()
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -56,27 +83,61 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def _listen(self, address: str, credentials: grpc.ServerCredentials | None) -> str:
+        server = self._server
+        try:
+            port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        except RuntimeError:
+            raise InvalidArgument(f"cannot listen on {address}; is the port in use?") from None
+        return f"{host_and_port(address, 'listen')[0]}:{port}"
+
+    def _serve_metrics(self, address: str, stack: contextlib.ExitStack) -> str:
+        host, port = host_and_port(address, "metrics")
+        try:
+            http, _ = prometheus_client.start_http_server(port, host.strip("[]"), self.oracle.guard.metrics.registry)
+        except OSError as error:
+            raise InvalidArgument(f"cannot serve metrics on {address}: {error.strerror}") from None
+        stack.callback(http.server_close)
+        stack.callback(http.shutdown)
+        return f"{host}:{http.server_port}"
+
+    def _add_reflection(self) -> None:
+        stock = reflection.ReflectionServicer([service.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME])
+
+        def guarded(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+            with self.oracle.guard.call("Reflection", context):
+                yield from stock.ServerReflectionInfo(requests, context)
+
+        method: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(
+            service.on(self.oracle.threads, guarded),
+            reflection_pb2.ServerReflectionRequest.FromString,
+            reflection_pb2.ServerReflectionResponse.SerializeToString,
+        )
+        handler = grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, {"ServerReflectionInfo": method})
+        self._server.add_generic_rpc_handlers([handler])
+
+    def _watch(self) -> None:
+        was_up = True
+        while not self._stopped.wait(_WATCH_SECONDS):
+            try:
+                self.oracle.database.ping()
+                cause = None
+            except LedgerDown as error:
+                cause = str(error)
+            if was_up != (was_up := cause is None):
+                note(logging.WARNING, "ledger up" if was_up else "ledger down", cause=cause)
+                self._report_health(was_up)
+
+    def _report_health(self, ready: bool) -> None:
+        """The empty service name stays healthy while the ledger is down, since a restart would not help."""
+        statuses = health_pb2.HealthCheckResponse
+        self._health.set(service.NAME, statuses.SERVING if ready else statuses.NOT_SERVING)
+        self.oracle.guard.metrics.ledger_up.set(ready)
+
 
 def serve(source: PathLike, **options: Any) -> Server:
     """Serve an ONNX file or an `oracle.toml`, and return once ready; by default on a free loopback port.
 
     `options` are the settings in docs/hosting.md, such as `tunable="head.*"` and `budget=10**7`.
     """
-    return Server(read_settings(source, options))
-
-
-def listening_host(settings: OracleSettings) -> str:
-    """The host of `listen`. The oracle checks no caller's identity, so by default only its own machine may call."""
-    host, _, port = settings.listen.rpartition(":")
-    if not host or not port.isascii() or not port.isdigit() or int(port) > 65535:
-        raise BadModel(f"listen is {settings.listen!r}; write HOST:PORT, such as 127.0.0.1:50051")
-    try:
-        local = host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        local = False
-    if not local and not settings.behind_proxy:
-        raise BadModel(
-            f"listening on {host} would let anyone on the network query the model, unencrypted; "
-            "use 127.0.0.1, or set behind_proxy if a proxy in front provides TLS and access control"
-        )
-    return host
+    return Server(source, options)

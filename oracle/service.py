@@ -1,112 +1,177 @@
-"""The gRPC methods: each translates, delegates, and keeps the model out of its errors."""
+"""The gRPC methods: each translates and delegates."""
 
 import contextlib
 import hashlib
-import itertools
 import logging
-import secrets
+import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
 
 import grpc
 
 from ..core.query import Answer, Query
-from ..core.validation import checked, require_within_limits
-from ..protos import codec, errors, oracle_pb2_grpc
+from ..core.validation import checked, is_quick, require_within_limits
+from ..protos import codec, errors
 from ..protos import oracle_pb2 as pb
-from . import answering, replies
-from .engine import Tensors
-from .ledger import Ledger
+from . import answering, planning, replies
+from .access import View, view
+from .guard import Call, Guard
+from .ledger import Caller, Charge, Ledger, Order
 from .model import Model
+from .monitoring import note
+from .offsets import Expansion
+from .settings import OracleSettings
+from .turns import Turns
 
-log = logging.getLogger(__name__)
+NAME = pb.DESCRIPTOR.services_by_name["Oracle"].full_name
+_ID_CHARACTERS = 200
+_SLOW_UPLOAD_SECONDS = 1
+
+Messages = Iterator[bytes]
 
 
-class Service(oracle_pb2_grpc.OracleServicer):
-    def __init__(self, models: Mapping[str, Model], ledger: Ledger) -> None:
-        self._models, self._ledger = models, ledger
+class Service:
+    """To swap `models` is to reload: a call reads them once, and ends on the model that it began on."""
 
-    def Describe(self, request: pb.ModelRequest, context: grpc.ServicerContext) -> pb.Description:
-        with _guarded(context):
-            return self._model(request.model).description.to_proto()
+    def __init__(self, models: Mapping[str, Model], settings: OracleSettings, ledger: Ledger, guard: Guard) -> None:
+        self.models, self.ledger = models, ledger
+        self._guard, self._replicas, self._turns = guard, settings.replicas, Turns()
 
-    def GetBudget(self, request: pb.ModelRequest, context: grpc.ServicerContext) -> pb.Budget:
-        return pb.Budget(remaining=self._ledger.remaining)
+    def handler(self, threads: ThreadPoolExecutor) -> grpc.GenericRpcHandler:
+        """Every request is taken as a stream of bytes: gRPC would read and parse a unary one before its key is seen."""
+        unary, streaming = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Describe": unary(on(threads, self._describe), None, pb.Description.SerializeToString),
+            "GetBudget": unary(on(threads, self._budget), None, pb.Budget.SerializeToString),
+            "GetWeights": streaming(on(threads, self._weights), None, pb.WeightsReply.SerializeToString),
+            "Query": streaming(on(threads, self._query), None, pb.QueryReply.SerializeToString),
+            "QuickQuery": unary(on(threads, self._quick_query), None, pb.QueryReplies.SerializeToString),
+        }
+        return grpc.method_handlers_generic_handler(NAME, methods)
 
-    def GetWeights(self, request: pb.ModelRequest, context: grpc.ServicerContext) -> Iterator[pb.WeightsReply]:
-        with _guarded(context):
-            model = self._model(request.model)
-            if not model.description.weights_shared:
-                raise errors.NotPermitted("the owner does not share the model's weights")
-            for name, weight in model.general.weights.items():
-                for values in weight.float().flatten().split(codec.MESSAGE_BYTES // 4):
+    def _describe(self, messages: Messages, context: grpc.ServicerContext) -> pb.Description:
+        with self._asking("Describe", messages, context) as (seen, _):
+            return replace(seen.description, replicas=self._replicas).to_proto()
+
+    def _budget(self, messages: Messages, context: grpc.ServicerContext) -> pb.Budget:
+        with self._asking("GetBudget", messages, context) as (seen, caller):
+            return pb.Budget(remaining=self.ledger.remaining(caller.key, seen.description.name))
+
+    def _weights(self, messages: Messages, context: grpc.ServicerContext) -> Iterator[pb.WeightsReply]:
+        with self._asking("GetWeights", messages, context) as (seen, _):
+            if not seen.description.weights_shared:
+                raise errors.NotPermitted("the owner does not share the model's weights with you")
+            for name in seen.description.tunable:
+                real = seen.model.real_names.get(name, name)
+                weight = seen.model.general.weights[real].float().cpu() + seen.mount.offset.get(real, 0)
+                for values in weight.flatten().split(codec.MESSAGE_BYTES // 4):
                     yield pb.WeightsReply(name=name, values=codec.encode(values))
 
-    def Query(self, messages: Iterator[pb.QueryRequest], context: grpc.ServicerContext) -> Iterator[pb.QueryReply]:
-        with _guarded(context):
-            request = codec.joined(messages, max(m.description.limits.request_bytes for m in self._models.values()))
-            model = self._model(request.model)
-            if request.version not in ("", model.description.version):
-                raise errors.VersionMismatch("the oracle now serves another version of the model; connect again")
-            query = checked(Query.from_proto(request), model.description)
-            require_within_limits(query, model.description)
-            plan, offset = answering.plan(model, query), model.offsets.find(query.offset)
-            receipt = _receipt(request, query)
-            del request
-            yield from self._charged(plan, offset, receipt, context)
+    def _query(self, messages: Messages, context: grpc.ServicerContext) -> Iterator[pb.QueryReply]:
+        with self._guard.call("Query", context) as (call, caller):
+            yield from self._answered(messages, call, caller, streams=True)
 
-    def _charged(
-        self, plan: answering.Plan, offset: Callable[[], Tensors], receipt: bytes | None, context: grpc.ServicerContext
-    ) -> Iterator[pb.QueryReply]:
-        charged, answered = self._ledger.charge(plan.query.evaluations, receipt), 0
-        yield pb.QueryReply(charged=charged)
+    def _quick_query(self, messages: Messages, context: grpc.ServicerContext) -> pb.QueryReplies:
+        with self._guard.call("QuickQuery", context) as (call, caller):
+            return pb.QueryReplies(replies=list(self._answered(messages, call, caller, streams=False)))
+
+    @contextlib.contextmanager
+    def _asking(self, method: str, messages: Messages, context: grpc.ServicerContext) -> Iterator[tuple[View, Caller]]:
+        with self._guard.call(method, context) as (call, caller):
+            began, request = time.monotonic(), codec.parsed(pb.ModelRequest, next(messages, b""))
+            yield self._view(request, call, caller, began), caller
+
+    def _view(self, request: pb.ModelRequest | pb.QueryRequest, call: Call, caller: Caller, began: float) -> View:
+        # A call that was opened and left waiting must not outlast a revocation.
+        if time.monotonic() - began > _SLOW_UPLOAD_SECONDS:
+            caller = self._guard.identify(call.context)
+        seen = view(self.models, caller, request.model, request.version)
+        call.model = seen.description.name
+        return seen
+
+    def _answered(self, messages: Messages, call: Call, caller: Caller, streams: bool) -> Iterator[pb.QueryReply]:
+        """All that can be refused is refused before the charge, and the charge is durable before any work."""
+        seen, query, order = self._read(messages, call, caller)
+        if not streams and not is_quick(query, seen.description):
+            raise errors.TooLarge("the answer may not fit in one message; use Query")
+        plan = planning.plan(seen.model, query, seen.mount)
+        work = _work(plan, seen.model.offsets.find(query.offset, caller.key))
+        charge = self.ledger.charge(order)
+        call.charged, answered = charge.evaluations, 0
+        yield pb.QueryReply(charged=charge.evaluations)
         try:
-            blocks = itertools.takewhile(lambda _: context.is_active(), answering.answer(plan, offset()))
-            for block in replies.messages(blocks):
-                answered += _evaluations(block, plan.query)
+            for block in replies.messages(
+                self._turns.shared(work, call.who, plan.engine.hardware, call.context.is_active)
+            ):
+                answered += _evaluations(block, query) if streams else 0
                 yield block.to_proto()
         except Exception:
-            refund = max(0, charged - answered)
-            self._ledger.refund(refund, receipt)
-            yield pb.QueryReply(charged=-refund)
+            if refund := self._refunded(charge, charge.evaluations - answered):
+                call.charged -= refund
+                yield pb.QueryReply(charged=-refund)
             raise
 
-    def _model(self, name: str) -> Model:
-        if not name and len(self._models) == 1:
-            return next(iter(self._models.values()))
-        if name not in self._models:
-            asked = f"has no model {name[:200]!r}" if name else "has several models"
-            raise errors.UnknownModel(f"the oracle {asked}; choose one of {', '.join(self._models)}")
-        return self._models[name]
+    def _read(self, messages: Messages, call: Call, caller: Caller) -> tuple[View, Query, Order]:
+        def receiving(size: int) -> None:
+            _require_bytes(size, most)
+            call.receiving(size)
+
+        began, most = time.monotonic(), max(model.description.limits.request_bytes for model in self.models.values())
+        request, size = codec.joined(messages, receiving)
+        seen = self._view(request, call, caller, began)
+        _require_bytes(size, seen.description.limits.request_bytes)
+        if len(request.request_id) > _ID_CHARACTERS or not request.request_id.isprintable():
+            raise errors.InvalidArgument(f"a request id is at most {_ID_CHARACTERS} printable characters")
+        call.request_id = request.request_id
+        query = checked(Query.from_proto(request), seen.description)
+        require_within_limits(query, seen.description)
+        to_follow = request.evaluations_to_follow
+        receipt = _receipt(request, query, seen, caller) if request.request_id else None
+        return seen, query, Order(caller.key, call.model, query.evaluations, receipt, call.request_id, to_follow)
+
+    def _refunded(self, charge: Charge, evaluations: int) -> int:
+        if evaluations <= 0:
+            return 0
+        try:
+            self.ledger.refund(charge, evaluations)
+        except errors.LedgerDown:
+            note(logging.ERROR, "refund lost", key=charge.key, model=charge.model, evaluations=evaluations)
+            return 0
+        return evaluations
 
 
-def _receipt(request: pb.QueryRequest, query: Query) -> bytes | None:
-    """What a repeat must match: the id and the content, with the offset the same however it was sent."""
-    if not request.request_id:
-        return None
+def on(threads: ThreadPoolExecutor, method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method, for gRPC to run on `threads`. The server's own stay free for health checks and its other services."""
+
+    def run(messages: Any, context: grpc.ServicerContext) -> Any:
+        return method(messages, context)
+
+    run.experimental_thread_pool = threads  # type: ignore[attr-defined]
+    return run
+
+
+def _receipt(request: pb.QueryRequest, query: Query, seen: View, caller: Caller) -> bytes:
+    """What a repeat must match: the key, the id and the content, with the offset the same however it was sent."""
     request.ClearField("offset")
-    return hashlib.sha256(query.offset.digest + request.SerializeToString(deterministic=True)).digest()
+    request.model, request.version, request.evaluations_to_follow = seen.description.name, seen.description.revision, 0
+    receipt = hashlib.sha256(hashlib.sha256(caller.key.encode()).digest() + query.offset.digest)
+    receipt.update(request.SerializeToString(deterministic=True))
+    return receipt.digest()
+
+
+def _require_bytes(size: int, limit: int) -> None:
+    if size > limit:
+        raise errors.TooLarge(f"the request is over the limit of {limit:,} bytes")
+
+
+def _work(plan: planning.Plan, expansion: Expansion) -> Iterator[Answer]:
+    offset = yield from expansion
+    yield from answering.answer(plan, offset)
 
 
 def _evaluations(block: Answer, query: Query) -> int:
     if block.differences is not None:
         return block.differences.numel() * (1 if query.per_row else query.rows)
-    return next(len(part) for part in (block.labels, block.losses, block.outputs) if part is not None)
-
-
-@contextlib.contextmanager
-def _guarded(context: grpc.ServicerContext) -> Iterator[None]:
-    """gRPC would send the text of any exception, and those of ONNX Runtime name nodes and tensors."""
-    try:
-        yield
-    except grpc.RpcError:
-        raise  # the caller has gone
-    except errors.ZoracleError as error:
-        context.abort_with_status(errors.to_status(error))
-    except Exception:
-        incident = secrets.token_hex(4)
-        log.exception("incident %s", incident)
-        message = (
-            "the model failed on this query, and what it did not answer is not charged. Check the sizes of free "
-            f"dimensions and the range of integer inputs; the owner's log has the cause, under incident {incident}"
-        )
-        context.abort_with_status(errors.to_status(errors.ModelFailed(message)))
+    return next((len(part) for part in (block.labels, block.losses, block.outputs) if part is not None), 0)

@@ -1,5 +1,6 @@
 """What an owner decides: as keyword arguments, or as an `oracle.toml`."""
 
+import os
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,12 +12,33 @@ from ..core.losses import OutputKind
 from ..core.storage import PathLike
 from ..protos.errors import BadModel
 
-_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float | Path) else value)
+_AsText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 _Positive = Annotated[FiniteFloat, Field(gt=0)]
+_Count = Annotated[int, Field(ge=1, le=1 << 62)]
+_Files = Annotated[tuple[Path, ...], _OneOrMore]
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class LimitSettings(_Strict):
+    """Those that are not given stay as in `Limits`."""
+
+    request_bytes: Annotated[ByteSize, Field(ge=1 << 12, lt=1 << 31)] | None = None
+    rows: _Count | None = None
+    probes: _Count | None = None
+    reply_values: _Count | None = None
+    step_values: _Count | None = None
+    weight_probe: _Positive | None = None
+    offset: _Positive | None = None
+
+
+class TlsSettings(_Strict):
+    certificate: Path
+    private_key: Path
+    client_ca: Path | None = None
 
 
 class ModelSettings(_Strict):
@@ -26,6 +48,11 @@ class ModelSettings(_Strict):
     tunable: Annotated[tuple[str, ...], _OneOrMore] = ()
     share_weights: bool = False
     share_outputs: bool = False
+    queries: Annotated[tuple[Literal["labels", "losses"], ...], _OneOrMore] = ("labels", "losses")
+    aliases: dict[str, Annotated[str, Field(min_length=1)]] = {}
+    plugins: _Files = ()
+    key_plugins: dict[str, _Files] = {}
+    limits: LimitSettings = LimitSettings()
 
     input_shapes: dict[str, tuple[Annotated[int, Field(gt=0)], ...]] = {}
     scale: _Positive = 1.0
@@ -49,16 +76,31 @@ class ModelSettings(_Strict):
 
 
 class OracleSettings(_Strict):
+    """Without a `ledger`, counts are kept in memory."""
+
     listen: str = "127.0.0.1:0"
-    behind_proxy: bool = False
-    budget: Annotated[int, Field(ge=0)] | None = None
-    models: Annotated[dict[str, ModelSettings], Field(min_length=1)]
+    tls: TlsSettings | None = None
+    keys: bool = False
+    proxy_provides: Annotated[tuple[Literal["tls", "keys"], ...], _OneOrMore] = ()
+
+    ledger: Annotated[Annotated[str, Field(min_length=1)] | None, _AsText, Field(repr=False)] = None
+    budget: Annotated[int, Field(ge=0, le=1 << 62)] | None = None
+    free_repeats: Annotated[int, Field(ge=0, le=1000)] = 3
+
+    queue: Annotated[int, Field(ge=1, le=4096)] = 64
+    queue_per_caller: _Count = 32
+    queue_bytes: Annotated[ByteSize, Field(ge=1 << 12)] = ByteSize(4 << 30)
+    replicas: Annotated[int, Field(ge=1, le=256)] = 1
+    metrics: str | None = None
+    drain_seconds: Annotated[FiniteFloat, Field(ge=0)] = 25
+
+    models: Annotated[dict[Annotated[str, Field(pattern=r"^\P{Cc}+$")], ModelSettings], Field(min_length=1)]
 
 
 def read_settings(source: PathLike, options: Mapping[str, Any]) -> OracleSettings:
     """From a model file or a TOML file. `options` take precedence, and those of a model apply to every model."""
     path = Path(source)
-    raw = _read_toml(path) if path.suffix.lower() == ".toml" else {"models": {path.stem: {"file": path}}}
+    raw = _read_toml(path) if is_toml(path) else {"models": {path.stem: {"file": path}}}
     given = {key: value for key, value in options.items() if value is not None}
     raw |= {key: given.pop(key) for key in OracleSettings.model_fields if key in given}
     if isinstance(models := raw.get("models"), dict):
@@ -67,6 +109,10 @@ def read_settings(source: PathLike, options: Mapping[str, Any]) -> OracleSetting
         return OracleSettings.model_validate(raw)
     except ValidationError as error:
         raise BadModel(*(_problem(item, path) for item in error.errors())) from None
+
+
+def is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -78,18 +124,37 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise BadModel(f"{path} is not UTF-8, as TOML must be; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise BadModel(f"{path} is not valid TOML: {error}") from None
-    # Paths in the file start from its folder, wherever the command is run.
+
+    def anchored(value: Any) -> Any:
+        """Paths in the file start from its folder, wherever the command is run."""
+        if isinstance(value, dict):
+            return {key: anchored(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [anchored(item) for item in value]
+        is_path = isinstance(value, str) and value and "://" not in value
+        return str(path.parent.absolute() / os.path.expanduser(value)) if is_path else value  # noqa: PTH111
+
+    raw = {"ledger": f"{path.stem}.ledger"} | raw
+    raw |= {key: anchored(raw[key]) for key in ("ledger", "tls") if key in raw}
     for table in models.values() if isinstance(models := raw.get("models"), dict) else ():
-        if isinstance(table, dict) and isinstance(table.get("file"), str):
-            table["file"] = path.parent / Path(table["file"]).expanduser()
-        if isinstance(table, dict) and isinstance(losses := table.get("losses"), dict):
-            table["losses"] = {k: str(path.parent / v) if ".py:" in str(v) else v for k, v in losses.items()}
+        if isinstance(table, dict):
+            table |= {key: anchored(table[key]) for key in ("file", "plugins", "key_plugins") if key in table}
+            if isinstance(losses := table.get("losses"), dict):
+                table["losses"] = {name: anchored(v) if ".py:" in str(v) else v for name, v in losses.items()}
     return raw
 
 
 def _problem(error: Any, path: Path) -> str:
-    where = ".".join(str(part) for part in error["loc"][0 if path.suffix.lower() == ".toml" else -1 :])
-    if error["type"] != "extra_forbidden":
-        return f"{where}: {error['msg']}" + ("" if error["type"] == "missing" else f", not {error['input']!r}")
-    known = ModelSettings if len(error["loc"]) > 1 else OracleSettings
-    return f"{where}: no such setting; there are {', '.join(known.model_fields)}"
+    place = error["loc"]
+    where = ".".join(map(str, place[2:] if place[0] == "models" and not is_toml(path) else place))
+    if error["type"] == "extra_forbidden":
+        tables: dict[Any, type[_Strict]] = {"tls": TlsSettings, "limits": LimitSettings}
+        known = OracleSettings if len(place) == 1 else ModelSettings if len(place) == 3 else tables[place[-2]]
+        if len(place) > 1 and place[-1] in OracleSettings.model_fields:
+            return f"{where}: this is a setting of the whole oracle; move it above the first [table]"
+        return f"{where}: no such setting; there are {', '.join(known.model_fields)}"
+    if place[2:3] == ("aliases",) and isinstance(error["input"], dict):
+        return f'{where}: put a name with dots in quotes: "conv1.weight" = "a"'
+    # A ledger's address may hold a password.
+    quoted = error["type"] != "missing" and place[0] != "ledger"
+    return f"{where}: {error['msg']}" + (f", not {error['input']!r}" if quoted else "")

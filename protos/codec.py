@@ -1,14 +1,17 @@
 """Tensors as messages, and large requests as fragments."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from . import oracle_pb2 as pb
-from .errors import InvalidArgument, TooLarge, WrongDtype, WrongShape
+from .errors import InvalidArgument, WrongDtype, WrongShape
+
+M = TypeVar("M", bound=Message)
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 MAX_RANK = 8
@@ -29,7 +32,7 @@ def encode(tensor: torch.Tensor) -> pb.Tensor:
 def decode(message: pb.Tensor, what: str) -> torch.Tensor:
     """Read a tensor that a stranger may have sent; `what` names it in errors."""
     if message.dtype not in DTYPES:
-        raise WrongDtype(f"{what} has dtype {message.dtype!r}; use one of {', '.join(DTYPES)}")
+        raise WrongDtype(f"{what} has dtype {message.dtype[:50]!r}; use one of {', '.join(DTYPES)}")
     if len(message.shape) > MAX_RANK:
         raise WrongShape(f"{what} has {len(message.shape)} dimensions; the limit is {MAX_RANK}")
     shape, dtype, data = list(message.shape), np.dtype(message.dtype), message.data
@@ -49,8 +52,8 @@ def decode_named(messages: Iterable[pb.NamedTensor], what: str) -> dict[str, tor
     tensors = {}
     for message in messages:
         if message.name in tensors:
-            raise InvalidArgument(f"{what} {message.name!r} is given twice")
-        tensors[message.name] = decode(message.tensor, f"{what} {message.name!r}")
+            raise InvalidArgument(f"{what} {message.name[:200]!r} is given twice")
+        tensors[message.name] = decode(message.tensor, f"{what} {message.name[:200]!r}")
     return tensors
 
 
@@ -64,19 +67,24 @@ def fragments(request: pb.QueryRequest) -> Iterator[pb.QueryRequest]:
         yield pb.QueryRequest(fragment=data[start : start + MESSAGE_BYTES])
 
 
-def joined(messages: Iterable[pb.QueryRequest], limit: int) -> pb.QueryRequest:
-    """Undo `fragments`, and stop reading past `limit` bytes."""
+def parsed(kind: type[M], data: bytes | bytearray) -> M:
+    try:
+        return kind.FromString(memoryview(data))  # type: ignore[arg-type]
+    except DecodeError:
+        raise InvalidArgument(f"the bytes sent are not a {kind.__name__}") from None
+
+
+def joined(messages: Iterable[bytes], receiving: Callable[[int], None]) -> tuple[pb.QueryRequest, int]:
+    """Undo `fragments`: the request, and its size. `receiving` is told the size so far, and raises to stop reading."""
     data = bytearray()
-    for message in messages:
+    for serialised in messages:
+        message = parsed(pb.QueryRequest, serialised)
         fragment = message.fragment
         if not fragment:
             if data:
                 raise InvalidArgument("a call holds either one whole request or fragments, not both")
-            return message
+            receiving(len(serialised))
+            return message, len(serialised)
+        receiving(len(data) + len(fragment))
         data += fragment
-        if len(data) > limit:
-            raise TooLarge(f"the request is over the limit of {limit:,} bytes")
-    try:
-        return pb.QueryRequest.FromString(memoryview(data))  # type: ignore[arg-type]
-    except DecodeError:
-        raise InvalidArgument("the fragments do not join into a QueryRequest") from None
+    return parsed(pb.QueryRequest, data), len(data)

@@ -9,7 +9,9 @@ from grpc_status import rpc_status
 
 DOMAIN = "zoracle"
 # gRPC drops a status above 8 KiB, and an error may quote what the caller sent.
-_MESSAGE_CHARACTERS = 800
+_MESSAGE_BYTES = 800
+# What gRPC reports, under the codes of a fault in the server, when a proxy loses the server in mid-call.
+_BROKEN_STREAM = re.compile("RST_STREAM|Stream removed")
 
 
 class ZoracleError(Exception):
@@ -104,6 +106,12 @@ class NotPermitted(ZoracleError):
     code = grpc.StatusCode.PERMISSION_DENIED
 
 
+class BadKey(NotPermitted):
+    """The oracle needs a key, and the caller's is missing, unknown, replaced or revoked."""
+
+    code = grpc.StatusCode.UNAUTHENTICATED
+
+
 class ModelFailed(ZoracleError):
     """The model could not be run. The cause is in the oracle's log, since it may describe the model."""
 
@@ -118,6 +126,22 @@ class NotAnOracle(Unreachable):
     """A gRPC server answers at the address, but it has no oracle service."""
 
 
+class Busy(Unreachable):
+    """The oracle's queue is full. The client tries again by itself."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+class LedgerDown(Unreachable):
+    """The oracle cannot reach its ledger, so it answers nothing. The client tries again by itself."""
+
+
+class TimedOut(Unreachable):
+    """A call passed its deadline."""
+
+    code = grpc.StatusCode.DEADLINE_EXCEEDED
+
+
 def reason(kind: type[ZoracleError]) -> str:
     """The name of an error on the wire: WRONG_SHAPE for WrongShape."""
     return re.sub(r"(?<!^)(?=[A-Z])", "_", kind.__name__).upper()
@@ -130,7 +154,8 @@ _BY_REASON = {
 
 def to_status(error: ZoracleError) -> grpc.Status:
     """The rich status that carries an error to the caller."""
-    status = status_pb2.Status(code=error.code.value[0], message=str(error)[:_MESSAGE_CHARACTERS])
+    message = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
+    status = status_pb2.Status(code=error.code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason(type(error)), domain=DOMAIN))
     rich: grpc.Status = rpc_status.to_status(status)
     return rich
@@ -142,8 +167,13 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> ZoracleError:
     info = error_details_pb2.ErrorInfo()
     if status is not None and any(detail.Unpack(info) for detail in status.details) and info.domain == DOMAIN:
         return _BY_REASON.get(info.reason, ZoracleError)(status.message)
-    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return TimedOut(f"cannot reach an oracle at {address}: it did not answer before the call's deadline")
+    broken = _BROKEN_STREAM.search(error.details() or "")
+    if broken or error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return Unreachable(f"cannot reach an oracle at {address}: {error.details()}")
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return NotAnOracle(f"the gRPC server at {address} is not an oracle")
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return BadKey(f"the server or proxy at {address} refused the key: {error.details()}")
     return ZoracleError(f"the call to {address} failed with {error.code().name}: {error.details()}")

@@ -25,13 +25,15 @@ class NamedTensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class ModelRequest(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "version")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    version: str
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("name", "version", "inputs", "output_shape", "classes", "losses", "tunable", "weights_shared", "independent_rows", "repeatable", "outputs_shared", "device", "path", "limits")
+    __slots__ = ("name", "version", "inputs", "output_shape", "classes", "losses", "tunable", "weights_shared", "independent_rows", "repeatable", "outputs_shared", "device", "path", "limits", "queries", "replicas")
     class Input(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -53,18 +55,22 @@ class Description(_message.Message):
         cost: float
         def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., rms: _Optional[float] = ..., cost: _Optional[float] = ...) -> None: ...
     class Limits(_message.Message):
-        __slots__ = ("request_bytes", "rows", "probes", "reply_values", "step_values")
+        __slots__ = ("request_bytes", "rows", "probes", "reply_values", "step_values", "weight_probe", "offset")
         REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         PROBES_FIELD_NUMBER: _ClassVar[int]
         REPLY_VALUES_FIELD_NUMBER: _ClassVar[int]
         STEP_VALUES_FIELD_NUMBER: _ClassVar[int]
+        WEIGHT_PROBE_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
         request_bytes: int
         rows: int
         probes: int
         reply_values: int
         step_values: int
-        def __init__(self, request_bytes: _Optional[int] = ..., rows: _Optional[int] = ..., probes: _Optional[int] = ..., reply_values: _Optional[int] = ..., step_values: _Optional[int] = ...) -> None: ...
+        weight_probe: float
+        offset: float
+        def __init__(self, request_bytes: _Optional[int] = ..., rows: _Optional[int] = ..., probes: _Optional[int] = ..., reply_values: _Optional[int] = ..., step_values: _Optional[int] = ..., weight_probe: _Optional[float] = ..., offset: _Optional[float] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +85,8 @@ class Description(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     inputs: _containers.RepeatedCompositeFieldContainer[Description.Input]
@@ -93,7 +101,9 @@ class Description(_message.Message):
     device: str
     path: str
     limits: Description.Limits
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Description.Input, _Mapping]]] = ..., output_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., losses: _Optional[_Iterable[str]] = ..., tunable: _Optional[_Iterable[_Union[Description.Tunable, _Mapping]]] = ..., weights_shared: _Optional[bool] = ..., independent_rows: _Optional[bool] = ..., repeatable: _Optional[bool] = ..., outputs_shared: _Optional[bool] = ..., device: _Optional[str] = ..., path: _Optional[str] = ..., limits: _Optional[_Union[Description.Limits, _Mapping]] = ...) -> None: ...
+    queries: _containers.RepeatedScalarFieldContainer[str]
+    replicas: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Description.Input, _Mapping]]] = ..., output_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., losses: _Optional[_Iterable[str]] = ..., tunable: _Optional[_Iterable[_Union[Description.Tunable, _Mapping]]] = ..., weights_shared: _Optional[bool] = ..., independent_rows: _Optional[bool] = ..., repeatable: _Optional[bool] = ..., outputs_shared: _Optional[bool] = ..., device: _Optional[str] = ..., path: _Optional[str] = ..., limits: _Optional[_Union[Description.Limits, _Mapping]] = ..., queries: _Optional[_Iterable[str]] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class Budget(_message.Message):
     __slots__ = ("remaining",)
@@ -173,7 +183,7 @@ class InputProbes(_message.Message):
     def __init__(self, input: _Optional[str] = ..., coordinates: _Optional[_Union[Tensor, _Mapping]] = ..., directions: _Optional[_Union[InputProbes.Seeds, _Mapping]] = ..., cosines: _Optional[_Union[InputProbes.Cosines, _Mapping]] = ..., basis: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class QueryRequest(_message.Message):
-    __slots__ = ("fragment", "model", "version", "request_id", "inputs", "targets", "loss", "offset", "want_labels", "want_losses", "want_outputs", "weight_coordinates", "weight_directions", "input_probes", "mu", "central", "per_row")
+    __slots__ = ("fragment", "model", "version", "request_id", "inputs", "targets", "loss", "offset", "want_labels", "want_losses", "want_outputs", "weight_coordinates", "weight_directions", "input_probes", "mu", "central", "per_row", "evaluations_to_follow")
     FRAGMENT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +201,7 @@ class QueryRequest(_message.Message):
     MU_FIELD_NUMBER: _ClassVar[int]
     CENTRAL_FIELD_NUMBER: _ClassVar[int]
     PER_ROW_FIELD_NUMBER: _ClassVar[int]
+    EVALUATIONS_TO_FOLLOW_FIELD_NUMBER: _ClassVar[int]
     fragment: bytes
     model: str
     version: str
@@ -208,7 +219,8 @@ class QueryRequest(_message.Message):
     mu: float
     central: bool
     per_row: bool
-    def __init__(self, fragment: _Optional[bytes] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., loss: _Optional[str] = ..., offset: _Optional[_Union[Offset, _Mapping]] = ..., want_labels: _Optional[bool] = ..., want_losses: _Optional[bool] = ..., want_outputs: _Optional[bool] = ..., weight_coordinates: _Optional[_Union[WeightCoordinates, _Mapping]] = ..., weight_directions: _Optional[_Union[WeightDirections, _Mapping]] = ..., input_probes: _Optional[_Union[InputProbes, _Mapping]] = ..., mu: _Optional[float] = ..., central: _Optional[bool] = ..., per_row: _Optional[bool] = ...) -> None: ...
+    evaluations_to_follow: int
+    def __init__(self, fragment: _Optional[bytes] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., loss: _Optional[str] = ..., offset: _Optional[_Union[Offset, _Mapping]] = ..., want_labels: _Optional[bool] = ..., want_losses: _Optional[bool] = ..., want_outputs: _Optional[bool] = ..., weight_coordinates: _Optional[_Union[WeightCoordinates, _Mapping]] = ..., weight_directions: _Optional[_Union[WeightDirections, _Mapping]] = ..., input_probes: _Optional[_Union[InputProbes, _Mapping]] = ..., mu: _Optional[float] = ..., central: _Optional[bool] = ..., per_row: _Optional[bool] = ..., evaluations_to_follow: _Optional[int] = ...) -> None: ...
 
 class QueryReply(_message.Message):
     __slots__ = ("charged", "first_row", "first_probe", "labels", "losses", "outputs", "differences")
@@ -227,3 +239,9 @@ class QueryReply(_message.Message):
     outputs: Tensor
     differences: Tensor
     def __init__(self, charged: _Optional[int] = ..., first_row: _Optional[int] = ..., first_probe: _Optional[int] = ..., labels: _Optional[_Union[Tensor, _Mapping]] = ..., losses: _Optional[_Union[Tensor, _Mapping]] = ..., outputs: _Optional[_Union[Tensor, _Mapping]] = ..., differences: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class QueryReplies(_message.Message):
+    __slots__ = ("replies",)
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    replies: _containers.RepeatedCompositeFieldContainer[QueryReply]
+    def __init__(self, replies: _Optional[_Iterable[_Union[QueryReply, _Mapping]]] = ...) -> None: ...

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class OracleStub:
-    """Missing associated documentation comment in .proto file."""
+    """An oracle with keys wants "authorization: Bearer KEY" in the metadata of every call.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -54,10 +55,16 @@ class OracleStub:
                 request_serializer=zoracle_dot_protos_dot_oracle__pb2.QueryRequest.SerializeToString,
                 response_deserializer=zoracle_dot_protos_dot_oracle__pb2.QueryReply.FromString,
                 _registered_method=True)
+        self.QuickQuery = channel.unary_unary(
+                '/zoracle.v1.Oracle/QuickQuery',
+                request_serializer=zoracle_dot_protos_dot_oracle__pb2.QueryRequest.SerializeToString,
+                response_deserializer=zoracle_dot_protos_dot_oracle__pb2.QueryReplies.FromString,
+                _registered_method=True)
 
 
 class OracleServicer:
-    """Missing associated documentation comment in .proto file."""
+    """An oracle with keys wants "authorization: Bearer KEY" in the metadata of every call.
+    """
 
     def Describe(self, request, context):
         """Free: what a client needs to know to form queries.
@@ -87,6 +94,13 @@ class OracleServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def QuickQuery(self, request, context):
+        """Charged. Query, with less overhead, where the request and the answer each fit in one message.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OracleServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -110,6 +124,11 @@ def add_OracleServicer_to_server(servicer, server):
                     request_deserializer=zoracle_dot_protos_dot_oracle__pb2.QueryRequest.FromString,
                     response_serializer=zoracle_dot_protos_dot_oracle__pb2.QueryReply.SerializeToString,
             ),
+            'QuickQuery': grpc.unary_unary_rpc_method_handler(
+                    servicer.QuickQuery,
+                    request_deserializer=zoracle_dot_protos_dot_oracle__pb2.QueryRequest.FromString,
+                    response_serializer=zoracle_dot_protos_dot_oracle__pb2.QueryReplies.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'zoracle.v1.Oracle', rpc_method_handlers)
@@ -119,7 +138,8 @@ def add_OracleServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Oracle:
-    """Missing associated documentation comment in .proto file."""
+    """An oracle with keys wants "authorization: Bearer KEY" in the metadata of every call.
+    """
 
     @staticmethod
     def Describe(request,
@@ -219,6 +239,33 @@ class Oracle:
             '/zoracle.v1.Oracle/Query',
             zoracle_dot_protos_dot_oracle__pb2.QueryRequest.SerializeToString,
             zoracle_dot_protos_dot_oracle__pb2.QueryReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def QuickQuery(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/zoracle.v1.Oracle/QuickQuery',
+            zoracle_dot_protos_dot_oracle__pb2.QueryRequest.SerializeToString,
+            zoracle_dot_protos_dot_oracle__pb2.QueryReplies.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -5,6 +7,10 @@ from support import small_cnn
 
 from zoracle.client import connect, export
 from zoracle.oracle import serve
+
+pytest_plugins = ["services"]
+# A test that loses its server for good should not wait a minute for it.
+os.environ["ZORACLE_PATIENCE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

@@ -76,6 +76,6 @@ def prepare(settings: ModelSettings) -> Prepared:
 def _version(digest: str, settings: ModelSettings) -> str:
     """The file's digest, and that of any settings that change the model's answers."""
     meaning = settings.model_dump_json(
-        include={"scale", "mean", "std", "output", "output_kind", "classes"}, exclude_defaults=True
+        include={"scale", "mean", "std", "output", "output_kind", "classes", "aliases"}, exclude_defaults=True
     )
     return digest if meaning == "{}" else f"{digest}-{hashlib.sha256(meaning.encode()).hexdigest()[:8]}"

@@ -1,0 +1,92 @@
+"""An oracle as a process: its log, and the signals that reload and drain it."""
+
+import logging
+import queue
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from ..oracle import Server
+    from ..oracle.check import ModelReport
+
+Level = Literal["debug", "info", "warning", "error"]
+RELOAD: int | None = getattr(signal, "SIGHUP", None)  # Windows has none
+# A signal may reach another thread, and then its handler runs only when this one wakes.
+WAKE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Started:
+    address: str
+    metrics: str | None
+    models: list["ModelReport"]
+
+
+def run(
+    source: Path,
+    settings: dict[str, Any],
+    level: Level,
+    ready: Callable[[Started], None],
+    wanted: Callable[[], bool] = lambda: True,
+) -> None:
+    """Serve until a signal says to stop, or until it is no longer `wanted`."""
+    signals = caught(RELOAD)  # else one that came during loading would end the process
+
+    from .. import oracle
+    from ..oracle.check import model_report
+    from ..oracle.monitoring import note
+
+    start_log(level)
+    with oracle.serve(source, **settings) as server:
+        caught(signal.SIGTERM, signal.SIGINT, into=signals)
+        started = Started(server.address, server.metrics_address, [*map(model_report, server.models.values())])
+        for report in started.models:
+            about = report.description
+            fields = {"model": about.name, "version": about.version, "device": about.device, "path": about.path}
+            note(logging.INFO, "serving", exc_info=False, address=server.address, **fields, notes=report.notes)
+        ready(started)
+        while wanted() and (number := next_signal(signals)) in (None, RELOAD):
+            if number is not None:
+                threading.Thread(target=_reload, args=[server], daemon=True).start()
+        note(logging.INFO, "draining", address=server.address)
+        server.stop(server.oracle.settings.drain_seconds)
+        note(logging.INFO, "stopped", address=server.address)
+
+
+def start_log(level: Level) -> None:
+    from ..oracle.monitoring import JsonLines, log
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonLines())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    log.setLevel(level.upper())
+
+
+def caught(*numbers: int | None, into: "queue.SimpleQueue[int] | None" = None) -> "queue.SimpleQueue[int]":
+    """A queue that these signals go to."""
+    signals = queue.SimpleQueue() if into is None else into
+    for number in filter(None, numbers):
+        signal.signal(number, lambda number, _: signals.put(number))
+    return signals
+
+
+def next_signal(signals: "queue.SimpleQueue[int]") -> int | None:
+    try:
+        return signals.get(timeout=WAKE_SECONDS)
+    except queue.Empty:
+        return None
+
+
+def _reload(server: "Server") -> None:
+    from ..oracle.monitoring import note
+    from ..protos.errors import ZoracleError
+
+    try:
+        server.reload()
+    except Exception as error:
+        note(logging.ERROR, "reload failed", exc_info=not isinstance(error, ZoracleError), cause=str(error))

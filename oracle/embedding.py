@@ -1,0 +1,118 @@
+"""The oracle as a service of any gRPC server."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from ..core.storage import PathLike
+from ..protos.errors import BadModel
+from .catalog import load_models
+from .guard import Guard
+from .ledger import Database, Keys, Ledger
+from .model import Model
+from .monitoring import note
+from .service import Service
+from .settings import OracleSettings, read_settings
+
+# For the calls that are being refused while the queue is full.
+_SPARE_THREADS = 8
+_RELOADED = ("models", "budget", "free_repeats")
+
+
+class Oracle:
+    """Models, keys, the ledger and the queue, with no socket. `close` it once its server has stopped."""
+
+    def __init__(self, source: PathLike, options: Mapping[str, Any], settings: OracleSettings) -> None:
+        self._source, self._options, self.settings = Path(source).absolute(), options, settings
+        self._reloading = threading.Lock()
+        models = _loaded(settings)
+        self.database = Database(settings.ledger)
+        self.guard = Guard(settings, Keys(self.database) if settings.keys else None)
+        self._service = Service(models, settings, self._ledger(settings), self.guard)
+        self.threads = ThreadPoolExecutor(settings.queue + _SPARE_THREADS, "zoracle-call")
+
+    @property
+    def models(self) -> Mapping[str, Model]:
+        return self._service.models
+
+    @property
+    def spent(self) -> int:
+        """Evaluations charged to all callers, by every replica that shares the ledger."""
+        return self._service.ledger.spent
+
+    def add_to(self, server: grpc.Server) -> None:
+        server.add_generic_rpc_handlers([self._service.handler(self.threads)])
+
+    def reload(self) -> None:
+        """Read the settings and the models again, while the old ones go on answering. After an error they stay."""
+        with self._reloading:
+            try:
+                settings = read_settings(self._source, self._options)
+                changed = [name for name, value in settings if value != getattr(self.settings, name)]
+                if fixed := [name for name in changed if name not in _RELOADED]:
+                    raise BadModel(f"a change of {', '.join(fixed)} needs a restart; nothing was reloaded")
+                models = {name: self._kept(model, settings) for name, model in _loaded(settings).items()}
+                ledger = self._ledger(settings)
+            except Exception:
+                self.guard.metrics.reloads.labels("failed").inc()
+                raise
+            self.settings, self._service.ledger, self._service.models = settings, ledger, models
+            self.guard.metrics.reloads.labels("ok").inc()
+            note(logging.INFO, "reloaded", versions={name: m.description.version for name, m in models.items()})
+
+    def close(self) -> None:
+        self.threads.shutdown()
+        self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ledger(self, settings: OracleSettings) -> Ledger:
+        ledger = Ledger(self.database, settings.budget, settings.free_repeats)
+        for name in () if settings.keys else settings.models:
+            ledger.admit_anyone(name)
+        return ledger
+
+    def _kept(self, new: Model, settings: OracleSettings) -> Model:
+        """A model that has not changed keeps its compiled kernels and its cached offsets."""
+        name = new.description.name
+        old, same = self.models.get(name), settings.models[name] == self.settings.models.get(name)
+        if old is None or not same or _versions(old) != _versions(new):
+            return new
+        return replace(old, losses=new.losses)
+
+
+def add_oracle(server: grpc.Server, source: PathLike, **options: Any) -> Oracle:
+    """Add an oracle to a server that has not started, with the keys, budgets, limits and errors of `serve`.
+
+    The server's ports and TLS are the owner's, so an oracle cannot tell who can reach it: it needs `keys`, unless
+    `proxy_provides="keys"` says that something else keeps strangers out. Make the server with `SERVER_OPTIONS`.
+    """
+    settings = read_settings(source, options)
+    if not settings.keys and "keys" not in settings.proxy_provides:
+        raise BadModel('set keys = true or, if the server keeps strangers out by itself, proxy_provides = "keys"')
+    if given := [name for name in ("listen", "tls", "metrics") if name in settings.model_fields_set]:
+        raise BadModel(f"{', '.join(given)} would have no effect in a server of your own; leave that out")
+    oracle = Oracle(source, options, settings)
+    oracle.add_to(server)
+    return oracle
+
+
+def _loaded(settings: OracleSettings) -> dict[str, Model]:
+    models, problems = load_models(settings)
+    if problems:
+        raise BadModel(*problems)
+    return models
+
+
+def _versions(model: Model) -> dict[str, str]:
+    return {key: mount.version for key, mount in model.mounts.items()}

@@ -1,0 +1,8 @@
+"""Keys, budgets and charges, in SQLite or PostgreSQL."""
+
+from .charges import Charge, Ledger, Order
+from .database import Database
+from .keys import PERMISSIONS, Account, Caller, Keys
+from .usage import Usage, usage
+
+__all__ = ["PERMISSIONS", "Account", "Caller", "Charge", "Database", "Keys", "Ledger", "Order", "Usage", "usage"]

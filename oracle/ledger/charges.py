@@ -1,0 +1,144 @@
+"""Charging queries: atomically, durably, and once however often one is retried."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from ...protos.errors import BudgetExhausted, NotPermitted
+from .database import Database
+from .periods import balance, moment
+from .tables import ACCOUNTS, ANYONE, CHARGES, FORMAT
+
+# A ledger in memory must not grow for ever. It forgets older charges, but not their sum.
+_REMEMBERED = 20_000
+
+# Building a statement takes longer than running it, so those of every query are built once.
+_ACCOUNT = (ACCOUNTS.c.key == sa.bindparam("who")) & (ACCOUNTS.c.model == sa.bindparam("what"))
+_COST = sa.bindparam("cost", type_=sa.BigInteger)
+_TAKE = (
+    ACCOUNTS.update()
+    .where(_ACCOUNT)
+    .values(spent=ACCOUNTS.c.spent + _COST, remaining=ACCOUNTS.c.remaining - _COST)
+    .returning(ACCOUNTS.c.remaining, ACCOUNTS.c.budget, ACCOUNTS.c.period, ACCOUNTS.c.renews)
+)
+_RECORD = CHARGES.insert().returning(CHARGES.c.id)
+_LOCK_ALL = FORMAT.update().values(version=FORMAT.c.version)
+_SPENT = sa.select(sa.func.coalesce(sa.func.sum(ACCOUNTS.c.spent), 0))
+
+
+@dataclass(frozen=True)
+class Order:
+    """A query to charge. A repeat has the same `receipt`. `to_follow` must be left too, but is not taken."""
+
+    key: str
+    model: str
+    evaluations: int
+    receipt: bytes | None = None
+    request_id: str = ""
+    to_follow: int = 0
+
+
+@dataclass(frozen=True)
+class Charge:
+    """What a query took: nothing, for a free repeat."""
+
+    evaluations: int = 0
+    id: int | None = None
+    key: str = ANYONE
+    model: str = ""
+    renews: int | None = None
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """`budget` is the oracle's own, over all keys and models, for as long as the database lasts.
+
+    A repeat is free so that a lost answer is not paid for twice. Beyond `free_repeats`, it would be free work.
+    """
+
+    database: Database
+    budget: int | None = None
+    free_repeats: int = 3
+    clock: Callable[[], float] = time.time
+
+    @property
+    def spent(self) -> int:
+        """By all callers, on all models."""
+        with self.database.transaction() as connection:
+            return int(connection.scalar(_SPENT) or 0)
+
+    def admit_anyone(self, model: str) -> None:
+        """Open the account that an oracle without keys charges."""
+        with contextlib.suppress(sa.exc.IntegrityError), self.database.transaction() as connection:
+            connection.execute(ACCOUNTS.insert().values(key=ANYONE, model=model, permissions="", spent=0))
+
+    def remaining(self, key: str, model: str) -> int | None:
+        """Under both the key's budget and the oracle's; None if there is neither."""
+        with self.database.transaction() as connection:
+            account = connection.execute(ACCOUNTS.select().where(_ACCOUNT), {"who": key, "what": model}).one()
+        shared = None if self.budget is None else max(0, self.budget - self.spent)
+        return min((n for n in (balance(account, int(self.clock()))[0], shared) if n is not None), default=None)
+
+    def charge(self, order: Order) -> Charge:
+        """Take all of a query's cost or none."""
+        while True:
+            try:
+                return self._take(order)
+            except sa.exc.IntegrityError:
+                if order.receipt is None:
+                    raise
+                if self._repeat_is_free(order.receipt):
+                    return Charge()
+
+    def refund(self, charge: Charge, evaluations: int) -> None:
+        """Give back some of a charge. To ask again is then a new query."""
+        with self.database.transaction() as connection:
+            left = CHARGES.c.evaluations - evaluations
+            connection.execute(CHARGES.update().where(CHARGES.c.id == charge.id).values(evaluations=left, receipt=None))
+            # What the last period paid for does not come back in this one.
+            same_period = ACCOUNTS.c.renews.is_not_distinct_from(charge.renews)
+            remaining = sa.case((same_period, ACCOUNTS.c.remaining + _COST), else_=ACCOUNTS.c.remaining)
+            connection.execute(
+                ACCOUNTS.update().where(_ACCOUNT).values(spent=ACCOUNTS.c.spent - _COST, remaining=remaining),
+                {"who": charge.key, "what": charge.model, "cost": evaluations},
+            )
+
+    def _take(self, order: Order) -> Charge:
+        """Each write locks its row until the commit, and an error undoes them all."""
+        now, cost, named = int(self.clock()), order.evaluations, {"who": order.key, "what": order.model}
+        record = {"time": now, "key": order.key, "model": order.model, "request_id": order.request_id, "repeats": 0}
+        with self.database.transaction() as connection:
+            number = connection.scalar(_RECORD, record | {"evaluations": cost, "receipt": order.receipt})
+            if self.budget is not None:
+                connection.execute(_LOCK_ALL)
+                _require(order, max(0, self.budget - int(connection.scalar(_SPENT) or 0)), "the oracle")
+            account = connection.execute(_TAKE, named | {"cost": cost}).one_or_none()
+            if account is None:
+                raise NotPermitted("your key has no budget for this model")
+            remaining, renews = balance(account, now)
+            if renews != account.renews and remaining is not None:
+                remaining -= cost
+                connection.execute(ACCOUNTS.update().where(_ACCOUNT).values(remaining=remaining, renews=renews), named)
+            if remaining is not None:
+                _require(order, remaining + cost, "your key", renews)
+            if not self.database.durable and number % 100 == 0:
+                connection.execute(CHARGES.delete().where(CHARGES.c.id <= number - _REMEMBERED))
+        return Charge(cost, number, order.key, order.model, renews)
+
+    def _repeat_is_free(self, receipt: bytes) -> bool:
+        """If it is not, the receipt is given up, for a new charge to take."""
+        earlier, fresh = CHARGES.update().where(CHARGES.c.receipt == receipt), CHARGES.c.repeats < self.free_repeats
+        with self.database.transaction() as connection:
+            if connection.execute(earlier.where(fresh).values(repeats=CHARGES.c.repeats + 1)).rowcount:
+                return True
+            connection.execute(earlier.where(~fresh).values(receipt=None))
+            return False
+
+
+def _require(order: Order, left: int, whose: str, renews: int | None = None) -> None:
+    if (cost := order.evaluations + order.to_follow) > left:
+        until = "" if renews is None else f" until {moment(renews)}"
+        raise BudgetExhausted(f"the query costs {cost:,} evaluations; {whose} has {left:,} left{until}")

@@ -1,0 +1,143 @@
+"""Opening the ledger's database. All that differs between SQLite and PostgreSQL is here."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from ...protos.errors import BadModel, LedgerDown
+from .tables import FORMAT, FORMAT_VERSION, metadata
+
+_WAIT_SECONDS = 5
+# A replica that freezes or loses its network must neither hang, nor keep other replicas from an account.
+_POSTGRESQL_LINK = {"connect_timeout": _WAIT_SECONDS, "tcp_user_timeout": 2000 * _WAIT_SECONDS, "keepalives_idle": 5}
+_POSTGRESQL_SESSION = (
+    f"SET statement_timeout = '{_WAIT_SECONDS}s'",
+    f"SET idle_in_transaction_session_timeout = '{2 * _WAIT_SECONDS}s'",
+    "SET default_transaction_isolation = 'read committed'",
+    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'",
+)
+_SQLITE_SESSION = ("PRAGMA journal_mode = WAL", "PRAGMA synchronous = FULL", "PRAGMA fullfsync = ON")
+
+
+class Database:
+    """`where` is a SQLite file, a postgresql:// address, or None for memory.
+
+    Unless `create`, a ledger that does not exist yet is left so, and `exists` says it.
+    """
+
+    def __init__(self, where: str | None, *, create: bool = True) -> None:
+        self.durable, self.exists = where is not None, False
+        self._file: tuple[Path, int] | None = None
+        # SQLite has one writer, and sleeps where a lock would wake the next at once.
+        self._turn: contextlib.AbstractContextManager[Any] = threading.Lock()
+        if where is not None and "://" in where:
+            url = _postgresql_url(where)
+            self.name = url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+            link = {name: value for name, value in _POSTGRESQL_LINK.items() if name not in url.query}
+            self._engine = _engine(url, _POSTGRESQL_SESSION, link, max_overflow=0, pool_timeout=_WAIT_SECONDS)
+            self._turn = contextlib.nullcontext()
+        else:
+            path = None if where is None else Path(where).absolute()
+            self.name = str(path or "memory")
+            link = {"timeout": _WAIT_SECONDS, "check_same_thread": False}
+            url = sa.URL.create("sqlite", database=str(path) if path else None)
+            self._engine = _engine(url, _SQLITE_SESSION, link, poolclass=sa.StaticPool)
+            if path is not None:
+                if not create and not path.exists() and os.access(path.parent, os.W_OK):
+                    return
+                self._file = path, _private_file(path)
+        try:
+            self._check_format(create)
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def transaction(self, *, patient: bool = False) -> Iterator[sa.Connection]:
+        """Durable when the block ends. One that writes should do so first, since that is what takes the lock.
+
+        A `patient` one may take as long as it needs.
+        """
+        try:
+            with self._turn, self._engine.begin() as connection:
+                # SQLite would go on writing to a file that nobody can open again.
+                if self._file and self._file[0].stat().st_ino != self._file[1]:
+                    raise OSError("its file was replaced")
+                if patient and connection.dialect.name == "postgresql":
+                    connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
+                yield connection
+        except sa.exc.IntegrityError:
+            raise
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            cause = " ".join(str(getattr(error, "orig", None) or error).split())
+            raise LedgerDown(f"cannot use the ledger {self.name}: {cause}") from None
+
+    def ping(self) -> None:
+        with self.transaction() as connection:
+            connection.execute(sa.select(FORMAT)).one()
+
+    def close(self) -> None:
+        with self._turn:
+            self._engine.dispose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_format(self, create: bool) -> None:
+        # Replicas that start together race to make the tables, and those that lose look again.
+        for pause in (0.05, 0.2, 0.5, None):
+            try:
+                with self.transaction() as connection:
+                    made = sa.inspect(connection).has_table(FORMAT.name)
+                    version = connection.scalar(sa.select(sa.func.max(FORMAT.c.version))) if made else None
+                    if version is None and create:
+                        metadata.create_all(connection)
+                        connection.execute(FORMAT.insert().values(version=(version := FORMAT_VERSION)))
+                break
+            except (LedgerDown, sa.exc.IntegrityError) as error:
+                if pause is None:
+                    raise BadModel(str(error)) from None
+                time.sleep(pause)
+        if version is not None and version > FORMAT_VERSION:
+            raise BadModel(f"the ledger {self.name} has format {version}; upgrade zoracle to use it")
+        self.exists = version is not None
+
+
+def _postgresql_url(where: str) -> sa.URL:
+    with contextlib.suppress(sa.exc.ArgumentError, ValueError):
+        if (url := sa.make_url(where)).drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+            return url.set(drivername="postgresql+psycopg")
+    raise BadModel("ledger: give the path of a SQLite file, or postgresql://USER@HOST:PORT/DATABASE")
+
+
+def _engine(url: sa.URL, session: tuple[str, ...], link: dict[str, Any], **pool: Any) -> sa.Engine:
+    engine = sa.create_engine(url, connect_args=link, hide_parameters=True, **pool)
+
+    @sa.event.listens_for(engine, "connect")
+    def set_up(connection: Any, _: object) -> None:
+        with contextlib.closing(connection.cursor()) as cursor:
+            for statement in session:
+                cursor.execute(statement)
+        connection.commit()
+
+    return engine
+
+
+def _private_file(path: Path) -> int:
+    """Make the file, for its owner's eyes only, unless it is there. Returns its inode."""
+    try:
+        # Closing any handle of a file drops this process's locks on it, so one that exists is not opened.
+        with contextlib.suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
+        return path.stat().st_ino
+    except OSError as error:
+        raise BadModel(f"cannot make the ledger {path}: {error.strerror}; set `ledger` to another place") from None

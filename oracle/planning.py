@@ -1,0 +1,100 @@
+"""How a checked query will be run: on which engine, and the pass over each chunk of its rows."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..core import losses
+from ..core.offset import with_scales
+from ..core.probes import InputProbes, WeightDirections
+from ..core.query import Answer, Query
+from ..protos.errors import TooLarge, WrongShape
+from .difference import DifferenceEngine
+from .engine import Group, Pass, Scorer, Tensors
+from .general import GeneralEngine
+from .model import Model
+from .mounting import FrontedPass, Mount
+
+_MOST_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    query: Query
+    engine: DifferenceEngine | GeneralEngine
+    chunk: int
+    mount: Mount
+
+
+def plan(model: Model, query: Query, mount: Mount | None = None) -> Plan:
+    """Choose the engine and the rows to run at once. What cannot be done is refused here, before it is charged."""
+    if isinstance(query.probes, WeightDirections):
+        query = replace(query, probes=with_scales(query.probes, model.description))
+    mount = mount or model.mounts[""]
+    plain = query.probes is None or probes_front_ends(query, mount)
+    engine = model.general if plain else model.difference or model.general
+    facts, fixed = model.prepared.survey, model.prepared.trial.fixed_rows
+    growth = max(x[0].numel() * facts.rows / facts.size(name) for name, x in query.inputs.items())
+    kept = 0 if plain else model.kept_per_row
+    sizes = math.ceil(facts.largest_per_row * growth), math.ceil(kept * growth)
+    fitting, together = engine.hardware.rows_that_fit(*sizes), 1 if facts.independent_rows else query.rows
+    if fixed and together > 1 and query.rows != fixed:
+        raise WrongShape(f"the model mixes its rows, and takes exactly {fixed} of them")
+    if together > fitting:
+        # The exact figure would tell the size of the hidden activations.
+        most = f"send at most {1 << fitting.bit_length() - 1:,} rows" if fitting else "send smaller rows"
+        why = "the model's rows depend on one another, and this many" if fitting else "rows of this size"
+        raise TooLarge(f"{why} do not fit in the oracle's memory; {most}")
+    chunk = min(engine.hardware.rows(*sizes), _MOST_ROWS) if facts.independent_rows else query.rows
+    # Chunks of about one size need fewer compiled kernels than full ones and a remainder.
+    return Plan(model, query, engine, fixed or math.ceil(query.rows / math.ceil(query.rows / chunk)), mount)
+
+
+def probes_front_ends(query: Query, mount: Mount) -> bool:
+    return isinstance(query.probes, InputProbes) and any(f.input == query.probes.input for f in mount.front_ends)
+
+
+class Chunk:
+    """The pass over some of a query's rows."""
+
+    def __init__(self, plan: Plan, offset: Tensors, first_row: int, rows: int) -> None:
+        query, device = plan.query, plan.engine.device
+        self._query, self._first_row, self._head = query, first_row, plan.model.prepared.head
+        self._rows = rows
+        taken: slice | torch.Tensor = slice(first_row, first_row + self._rows)
+        if plan.model.prepared.trial.fixed_rows:
+            # A short chunk is filled up with its last row, whose extra answers are dropped.
+            taken = torch.arange(first_row, first_row + plan.chunk).clamp(max=query.rows - 1)
+        inputs = {name: x[taken].to(device) for name, x in query.inputs.items()}
+        if probes_front_ends(query, plan.mount):
+            self.run: Pass = FrontedPass(plan.model.general, plan.mount, inputs, offset)
+        else:
+            self.run = plan.engine.run(plan.mount.fronted(inputs), offset, query.probes)
+        self._output = self.run.output[: self._rows]
+        if query.targets is not None:
+            targets = query.targets[first_row : first_row + self._rows].to(device)
+            self._loss = functools.partial(plan.model.losses[query.loss], self._head, targets=targets)
+            self._losses = self._loss(self._output)
+
+    def unprobed(self) -> Answer:
+        query, scores = self._query, self._head.scores(self._output)
+        return Answer(
+            labels=losses.labels(scores).cpu() if query.want_labels else None,
+            losses=self._losses.cpu() if query.want_losses else None,
+            outputs=self._head.outputs(scores).float().cpu() if query.want_outputs else None,
+            first_row=self._first_row,
+        )
+
+    def differences(self, group: Group, probes: slice) -> torch.Tensor:
+        """float64 [probes, sides, rows], or their sums over the rows."""
+        query = self._query
+        scorer = Scorer(self._score, (query.loss, query.per_row))
+        sides = (query.mu, -query.mu) if query.central else (query.mu,)
+        return torch.stack([self.run.differences(group, probes, mu, scorer) for mu in sides], 1).cpu()
+
+    def _score(self, probed: torch.Tensor) -> torch.Tensor:
+        differences = self._loss(probed[:, : self._rows]) - self._losses
+        return differences if self._query.per_row else differences.sum(1, keepdim=True)

@@ -1,7 +1,9 @@
 """The device that a model runs on, and how much to give it at once."""
 
 import contextlib
+import ctypes
 import functools
+import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -79,7 +81,15 @@ class Hardware:
 @functools.cache
 def _worker() -> ThreadPoolExecutor:
     # Every thread that calls torch gets a team of OpenMP threads of its own, and the teams slow each other.
-    return ThreadPoolExecutor(1, "zoracle-compute")
+    return ThreadPoolExecutor(1, "zoracle-compute", _keep_freed_memory)
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the system, and faulting the next one in can double a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        for parameter, size in ((trim_threshold, 512 << 20), (top_pad, 64 << 20), (mmap_threshold, 32 << 20)):
+            ctypes.CDLL(None).mallopt(parameter, size)
 
 
 @contextlib.contextmanager

@@ -87,12 +87,19 @@ def log_softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:
     return (step - terms.sum(axis, True).log1p()) / mu
 
 
+def average(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Over a batch of images, go down each image first: that reads memory in order, and is faster."""
+    return (x.mean(axes[1], True) if len(axes) > 2 else x).mean(axes, True)
+
+
 def standardize(
     x: Tensor, mean: Tensor, spread: Tensor, d: Tensor, mu: Tensor, axes: tuple[int, ...], epsilon: float
 ) -> Tensor:
     """(x − mean)/spread, where each probe has its own mean and spread over the axes."""
     centred = x - mean
-    d_mean = d.mean(axes, True)
-    d_variance = (d * (2 * centred + mu * d)).mean(axes, True) - mu * d_mean.square()
+    d_mean = average(d, axes)
+    d_variance = average(d * (2 * centred + mu * d), axes) - mu * d_mean.square()
     probed_spread = (spread.square() + mu * d_variance).clamp(min=epsilon).sqrt()
-    return (d - d_mean - centred * (d_variance / (spread * (spread + probed_spread)))) * (1 / probed_spread)
+    # Stacked, the compiler works these out once. Otherwise it would repeat the root and the divisions for each value.
+    shift, slope, gain = torch.stack([d_mean, d_variance / (spread * (spread + probed_spread)), 1 / probed_spread])
+    return (d - shift - centred * slope) * gain

@@ -38,8 +38,8 @@ def _affine(add: Builder, x: str, scale: str, bias: str, rank: int) -> str:
 
 def _standardize(add: Builder, x: str, axes: Sequence[int], epsilon: float) -> str:
     axes = tuple(axes)
-    mean = add("ReduceMean", x, still=True, axes=axes)
-    spread = add("Spread", x, still=True, axes=axes, epsilon=epsilon)
+    mean = add("Centre", x, still=True, axes=axes)
+    spread = add("Spread", x, mean, still=True, axes=axes, epsilon=epsilon)
     return add("Standardize", x, mean, spread, axes=axes, epsilon=epsilon)
 
 

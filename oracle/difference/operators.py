@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from ..loading.graph import TORCH_DTYPES
 from .change import pick
+from .formulas import average
 from .windows import average_pool, convolve, max_pool
 
 Tensor = torch.Tensor
@@ -187,7 +188,8 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
         start.item(), end.item(), step.item(), dtype=start.dtype, device=start.device
     ),
     # What normalisations are lowered to
-    "Spread": lambda x, axes, epsilon: (x.var(axes, correction=0, keepdim=True) + epsilon).sqrt(),
+    "Centre": average,
+    "Spread": lambda x, mean, axes, epsilon: (average((x - mean).square(), axes) + epsilon).sqrt(),
     "Standardize": lambda x, mean, spread, axes, epsilon: (x - mean) / spread,
 }
 

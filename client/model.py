@@ -139,6 +139,9 @@ class RemoteModel:
         query = checked(replace(query, offset=self.offset), self.description)
         meter, cost = self.backend.meter, query.evaluations
         if isinstance(query.probes, InputProbes) and (self.fronts or not self.backend.expands_probes):
+            # Refused as a whole, so that nothing is spent on passes that cannot make an answer.
+            meter.hold(passes := replace(query, want_losses=True).evaluations)
+            meter.release(passes)
             return by_passes(query, self.description.independent_rows, self.ask)
         if self.fronts:
             inputs = dict(query.inputs)

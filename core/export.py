@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import logging
 import warnings
 from collections.abc import Iterator
@@ -73,6 +74,7 @@ def to_onnx(
             if batch_statistics or (mean is not None and mean.name in untracked):
                 node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
                 node.resize_outputs(3)
+    _name_tied_weights(module, model.graph)
     # The exporter's metadata holds Python stack traces, and with them the paths of the owner's machine.
     common.ClearMetadataAndDocStringPass()(model)
     common.NameFixPass()(model)
@@ -101,14 +103,28 @@ def _track_statistics(module: nn.Module) -> set[str]:
     return untracked
 
 
+def _name_tied_weights(module: nn.Module, graph: "ir.Graph") -> None:
+    """The exporter keeps a tied weight under its last name, and `named_parameters` under its first."""
+    first = {id(parameter): name for name, parameter in module.named_parameters()}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name != (kept := first[id(parameter)]) and (value := graph.initializers.get(name)) is not None:
+            if kept in graph.initializers:
+                value.replace_all_uses_with(graph.initializers[kept])
+                del graph.initializers[name]
+            else:
+                value.name = kept
+
+
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter warns about its own internals, which a caller can do nothing about."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    levels = {(logger := logging.getLogger(name)): logger.level for name in ("torch.onnx", "torch.fx")}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # On a failure, it also prints the part of the graph that it had traced.
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

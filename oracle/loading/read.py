@@ -19,12 +19,18 @@ def read(path: Path) -> tuple[ir.Model, str]:
         model = from_proto(onnx.load(path, "protobuf", load_external_data=False))
         ir.external_data.set_base_dir(model.graph, path.parent)
         tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-        side_files = sorted({Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)})
+        external = [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+        side_files = sorted({Path(tensor.path) for tensor in external})
         digest = hashlib.sha256()
         for file in (path, *side_files):
             with file.open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
+        for tensor in external:
+            if Path(tensor.path).stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+                raise BadModel(f"{tensor.path}, which holds the weights of {path.name}, is cut short")
         ir.external_data.load_to_model(model)
+    except BadModel:
+        raise
     except OSError as error:
         hint = "" if Path(error.filename or path) == path else f", which holds the weights of {path.name}"
         raise BadModel(f"cannot read {error.filename or path}{hint}: {error.strerror}") from None

@@ -64,5 +64,7 @@ def sizings(inputs: Sequence[Input]) -> Iterator[tuple[Input, ...]]:
 
 def agree(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> bool:
     """Whether the norm of the gap is within `tolerance` of the norm of `b`. Masks and NaNs must match in place."""
+    if a.shape == b.shape and a.dtype == b.dtype and torch.equal(a, b):
+        return True  # the usual case, for a fraction of the work
     a, b = (x.double().nan_to_num(0).clamp(-1e30, 1e30) for x in (a, b))
     return a.shape == b.shape and bool((a - b).norm() <= tolerance * b.norm() + 1e-12)

@@ -95,16 +95,31 @@ EXPORTS = {
         2,
     ),
     **{
-        f"rows second, {n} at a time": Export(
+        f"rows second, batch of {n}": Export(
             f"""g (float[{n},2,3] x) => (float[{n},4] y) {{ t = Transpose<perm=[1,0,2]>(x)\n f = Reshape(t, flat)
                a = Tanh(f)\n u = Reshape(a, back)\n v = Transpose<perm=[1,0,2]>(u)
                r = Flatten(v)\n y = Gemm(r, w, b) }}""",
             {"flat": ints(2 * n, 3), "back": ints(2, n, 3), **LINEAR},
             n,
+        )
+        for n in (1, 3)
+    },
+    **{
+        f"{n} at a time": Export(
+            f"g (float[{n},6] x) => (float[{n},4] y) {{ s = Slice(x, first, end)\n y = Gemm(s, w, b) }}",
+            {"first": ints(0), "end": ints(n), **LINEAR},
+            n,
             freed=False,
         )
         for n in (1, 3)
     },
+    "LSTM": Export(
+        """g (float[1,5,2] x) => (float[1,4] y) { t = Transpose<perm=[1,0,2]>(x)
+           all, h = LSTM<hidden_size=6>(t, u, r, , , zeros, zeros)\n f = Reshape(h, flat)\n y = Gemm(f, w, b) }""",
+        {"u": normal(1, 24, 2), "r": normal(1, 24, 6), "zeros": 0 * normal(1, 1, 6), "flat": ints(1, 6), **LINEAR},
+        1,
+        path="general",
+    ),
     "batch of 1, any length": Export(
         """g (float[1,T,6] x) => (float[1,4] y) { h = Reshape(x, heads)\n t = Tanh(h)
            s = ReduceMean<keepdims=0>(t, over)\n f = Flatten(s)\n y = Gemm(f, w, b) }""",

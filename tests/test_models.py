@@ -64,6 +64,15 @@ def test_a_softmax_that_underflows_still_gives_the_true_loss(tmp_path):
         assert_close(model.loss(x, y), expected, 1e-4)
 
 
+def test_a_rewrite_that_mixes_rows_is_dropped_though_the_output_hides_it(tmp_path):
+    ending = "m = ReduceMax<axes=[0]>(z)\n a = Add(z, m)\n s = Add(a, sure)\n y = Softmax(s)"
+    weights = LINEAR | {"sure": np.array([60, 0, 0, 0], np.float32)}
+    x, y = torch.from_numpy(TABLE[:5]), torch.arange(5) % 4
+    with served(linear(tmp_path / "m.onnx", ending, rows=1, opset=17, weights=weights)) as model:
+        logits = 2 * (x @ torch.tensor(LINEAR["w"]) + torch.tensor(LINEAR["b"])) + torch.tensor(weights["sure"])
+        assert_close(model.loss(x, y), F.cross_entropy(logits, y, reduction="none"))
+
+
 def test_fp16_is_computed_in_float32(tmp_path):
     weights = {name: value.astype(np.float16) for name, value in LINEAR.items()}
     path = write_graph(tmp_path / "m.onnx", "g (float16[N,6] x) => (float16[N,4] y) { y = Gemm(x, w, b) }", weights)
@@ -162,13 +171,15 @@ def test_a_regressor_with_several_targets_is_not_a_classifier(tmp_path):
 
 def test_torchs_default_exporter(tmp_path):
     def build():
-        layers = nn.Linear(6, 8), nn.LayerNorm(8), nn.GELU(), nn.Flatten(), nn.Linear(24, 4)
+        attention = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+        layers = nn.Linear(6, 8), attention, nn.Flatten(), nn.Linear(24, 4)
         return nn.Sequential(*layers).eval()
 
     net, x, y = seeded(build), torch.from_numpy(TABLE).view(-1, 3, 6), torch.arange(40) % 4
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(net, (x[:1],), path := tmp_path / "m.onnx", verbose=False)
-    with served(path, tunable="0.*") as model:
+    with serve(path, tunable="0.*") as server, connect(server.address) as model:
+        assert server.models["m"].prepared.trial.fixed_rows is None and model.description.path == "difference"
         assert list(model.description.tunable) == ["0.weight.T", "0.bias"]
         assert_close(model.loss(x, y), F.cross_entropy(net(x), y, reduction="none").detach())
 

@@ -10,7 +10,8 @@ import torch
 
 from ...core.description import FREE, Input
 from ...core.trial import Trial, agree
-from .graph import Editor, downstream, name_of, prune
+from .graph import Editor, name_of, prune
+from .rows_axis import RECURRENT, rows_axes
 from .session import Session
 from .survey import Survey, mixes_rows, survey
 
@@ -27,9 +28,11 @@ def free_batch(model: ir.Model, trial: Trial, original: Session) -> tuple[ir.Mod
     freed = model.clone()
     try:
         _Rewrite(freed, facts, trial.inputs != trial.sized).run()
-        session = Session(freed)
-        if all(_same_answers(session, original, sized) for sized in _sizes(trial, original)):
-            return freed, dataclasses.replace(trial, fixed_rows=None)
+        session, free = Session(freed), dataclasses.replace(trial, fixed_rows=None)
+        same = all(_same_answers(session, original, sized) for sized in _sizes(trial, original))
+        # A saturated output can hide that the rewrite mixes rows, which the values before it show.
+        if same and survey(freed, free).independent_rows:
+            return freed, free
     except Exception as error:
         log.debug("the batch size stays fixed: %s", error)
     return model, trial
@@ -66,20 +69,22 @@ def _doubled(spec: Input, tried: Input, axes: Collection[int]) -> Input:
 
 
 class _Rewrite:
-    """Assumes that rows lead every value that comes from the data, alone or merged with the next axes."""
+    """Takes the number of rows out of the constants that hold it."""
 
     def __init__(self, model: ir.Model, facts: Survey, free_sizes: bool) -> None:
         self._graph, self._edit, self._facts, self._free_sizes = model.graph, Editor(model), facts, free_sizes
-        self._from_data = downstream(model.graph, model.graph.inputs)
+        self._axes = rows_axes(model.graph, facts)
 
     def run(self) -> None:
         for taken in self._graph.inputs:
             taken.shape = taken.shape and ir.Shape(["rows", *taken.shape[1:]])
         for node in list(self._graph):
-            if node.outputs[0] not in self._from_data or not (shape := self._shape(node.outputs[0])):
+            if node.outputs[0] not in self._axes:
                 continue
-            self._edit.before = node
-            if node.op_type in ("Reshape", "Expand") and len(node.inputs) > 1:
+            self._edit.before, shape = node, self._shape(node.outputs[0])
+            if node.op_type in RECURRENT:
+                self._drop_zero_states(node)
+            elif shape and node.op_type in ("Reshape", "Expand") and len(node.inputs) > 1:
                 self._reshape(node, shape)
             elif node.op_type == "GatherND":
                 self._gather(node)
@@ -89,14 +94,21 @@ class _Rewrite:
 
     def _reshape(self, node: ir.Node, shape: tuple[int, ...]) -> None:
         """In an Expand, 1 keeps the size that the data has."""
-        edit, reshapes = self._edit, node.op_type == "Reshape"
+        edit, reshapes, axis = self._edit, node.op_type == "Reshape", self._axes[node.outputs[0]]
         if not self._free_sizes:
-            node.replace_input_with(1, edit.integers([-1 if reshapes else 1, *shape[1:]]))
-        elif len(shape) > 1 and shape[0] % self._facts.rows == 0:
+            node.replace_input_with(1, edit.integers([*shape[:axis], -1 if reshapes else 1, *shape[axis + 1 :]]))
+        elif not axis and len(shape) > 1 and shape[0] % self._facts.rows == 0:
             each = edit.integers([shape[0] // self._facts.rows])
             leading = edit("Mul", self._rows(), each) if reshapes else edit.integers([1])
             rest = edit("Gather", node.inputs[1], edit.integers(range(1, len(shape))))
             node.replace_input_with(1, edit("Concat", leading, rest, axis=0))
+
+    def _drop_zero_states(self, node: ir.Node) -> None:
+        """Initial states that are left out are zeros, for any number of rows."""
+        for place, state in enumerate(node.inputs[5:7], 5):
+            tensor = ir.convenience.get_const_tensor(state) if state is not None else None
+            if tensor is not None and not tensor.numpy().any():
+                node.replace_input_with(place, None)
 
     def _gather(self, node: ir.Node) -> None:
         """x[arange(rows), columns], which is how transformers index an attention mask, becomes x[:, columns]."""
@@ -112,7 +124,7 @@ class _Rewrite:
         """A constant with the baked-in rows, such as a class token, gets as many rows as the batch has."""
         edit = self._edit
         for place, value in enumerate(node.inputs):
-            shape = () if value is None or value in self._from_data else self._shape(value)
+            shape = () if value is None or value in self._axes else self._shape(value)
             if value is not None and len(shape) == len(made) > 1 and shape[0] == made[0] == self._facts.rows:
                 if shape[0] > 1 and value.const_value is not None:
                     # Not tunable: an offset to one row of it would not reach the others in the file.
@@ -124,5 +136,4 @@ class _Rewrite:
         return self._edit("Gather", self._edit("Shape", self._graph.inputs[0]), self._edit.integers([0]))
 
     def _shape(self, value: ir.Value) -> tuple[int, ...]:
-        fact = self._facts.values.get(name_of(value))
-        return fact.shape if fact else ()
+        return self._facts.shape(name_of(value))

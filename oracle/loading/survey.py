@@ -32,6 +32,9 @@ class Survey:
     independent_rows: bool
     repeatable: bool
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.values[name].shape if name in self.values else ()
+
     def size(self, name: str) -> int:
         return math.prod(self.values[name].shape) if name in self.values else 0
 

@@ -1,5 +1,6 @@
 """Baking a plugin into a plain ONNX file."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -138,7 +139,8 @@ def _keep_classes(model: ir.Model, head: Head, settings: ModelSettings) -> None:
     stripped = head.computed != head.declared and strip_activation(model)
     edit, old = Editor(model), model.graph.outputs[0]
     dtype = old.dtype or ir.DataType.FLOAT
-    scores = edit("Gather", edit("Flatten", old), edit.integers(head.subset or ()), axis=1)
+    columns = edit("Reshape", old, edit.integers([-1, math.prod(head.shape)]))
+    scores = edit("Gather", columns, edit.integers(head.subset or ()), axis=1)
     if head.declared == "log_probabilities":
         scores = edit("LogSoftmax", scores, axis=1)
     elif stripped:

@@ -220,6 +220,15 @@ def test_one_of_several_outputs(tmp_path):
         assert_close(model.outputs(TABLE), torch.from_numpy(stock_outputs(path, TABLE)[1]))
 
 
+def test_an_output_that_could_be_misread_gets_a_note(tmp_path):
+    def notes(*arguments, **options):
+        return " ".join(check(linear(tmp_path / "m.onnx", *arguments, **options)).models[0].notes)
+
+    assert "though they lie in 0..1" in notes("y = HardSigmoid(z)")
+    assert "read as a plain value" in notes(weights={"w": LINEAR["w"][:, :1], "b": LINEAR["b"][:1]})
+    assert "output_kind" not in notes()
+
+
 def test_a_folded_mask_is_not_a_weight(tmp_path):
     weights = LINEAR | {"mask": np.array([0, 0, 0, -np.inf], np.float32)}
     path = linear(tmp_path / "m.onnx", "a = Add(z, mask)\n s = Softmax(a)\n y = Mul(s, z)", weights=weights)

@@ -1,6 +1,7 @@
 """Which output to serve, and what its numbers mean."""
 
 import dataclasses
+import math
 
 import onnx_ir as ir
 import torch
@@ -66,6 +67,17 @@ def find_head(model: ir.Model, trial: Trial, settings: ModelSettings) -> tuple[i
         if agree(whole.outputs(whole.scores(_output(stripped, batch))), rows, 1e-3):
             return stripped, dataclasses.replace(head, computed="logits")
     return model, head
+
+
+def doubt_about(head: Head, model: ir.Model, trial: Trial) -> str | None:
+    """A note for the owner, where the graph does not settle what its output is."""
+    if head.computed == "values" and math.prod(head.shape) == 1:
+        return "its one output is read as a plain value; if it scores a class, set output_kind to logits or sigmoids"
+    last = _last_node(model, _PASSIVE)
+    plain = last is not None and last.op_type in ("Gemm", "MatMul", "Add", "Conv")
+    if head.declared == "logits" and not plain and could_be("sigmoids", _output(model, trial.batch()).reshape(-1, 1)):
+        return "its outputs are read as logits, though they lie in 0..1; if they are probabilities, set output_kind"
+    return None
 
 
 def _output(model: ir.Model, batch: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -14,7 +14,7 @@ from . import batch_statistics
 from .free_batch import free_batch
 from .graph import name_of
 from .labels import class_labels, labels_note
-from .output import choose_output, find_head
+from .output import choose_output, doubt_about, find_head
 from .preprocess import preprocess
 from .read import read
 from .survey import Survey, survey
@@ -55,10 +55,8 @@ def prepare(settings: ModelSettings) -> Prepared:
     model, head = find_head(model, trial, settings)
     if note := labels_note(labels, math.prod(head.shape), settings.classes):
         notes.append(note)
-    if head.computed == "values" and math.prod(head.shape) == 1 and settings.output_kind is None:
-        notes.append(
-            'its one output is read as a plain value; if it is the logit of a class, set output_kind = "logits"'
-        )
+    if settings.output_kind is None and (doubt := doubt_about(head, model, trial)):
+        notes.append(doubt)
     if settings.preprocesses:
         preprocess(model, trial.inputs, settings)
 

@@ -20,22 +20,19 @@ log = logging.getLogger(__name__)
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where", "And", "Or")
 
 
-def free_batch(model: ir.Model, trial: Trial, original: Session) -> tuple[ir.Model, Trial]:
-    """A rewrite for any number of rows, if it gives the original's answers; else the original."""
+def free_batch(model: ir.Model, trial: Trial, original: Session) -> ir.Model | None:
+    """A copy that takes any number of rows, if it gives the original's answers."""
     facts = survey(model, trial)
     if not facts.independent_rows or mixes_rows(model.graph):
-        return model, trial
+        return None
     freed = model.clone()
     try:
         _Rewrite(freed, facts, trial.inputs != trial.sized).run()
-        session, free = Session(freed), dataclasses.replace(trial, fixed_rows=None)
-        same = all(_same_answers(session, original, sized) for sized in _sizes(trial, original))
-        # A saturated output can hide that the rewrite mixes rows, which the values before it show.
-        if same and survey(freed, free).independent_rows:
-            return freed, free
+        session = Session(freed)
+        return freed if all(_same_answers(session, original, sized) for sized in _sizes(trial, original)) else None
     except Exception as error:
         log.debug("the batch size stays fixed: %s", error)
-    return model, trial
+        return None
 
 
 def _same_answers(freed: Session, original: Session, trial: Trial) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -13,7 +13,7 @@ from ..settings import ModelSettings
 from . import batch_statistics
 from .free_batch import free_batch
 from .graph import name_of
-from .labels import class_labels, labels_note
+from .labels import Labels, class_labels, labels_note
 from .output import choose_output, doubt_about, find_head
 from .preprocess import preprocess
 from .read import read
@@ -47,11 +47,24 @@ def prepare(settings: ModelSettings) -> Prepared:
     if widen(model):
         notes.append("its 16-bit floats are computed in float32")
     trial, session = find_trial(model, settings.input_shapes)
-    if rows := trial.fixed_rows:
-        model, trial = free_batch(model, trial, session)
-        how = f"it is run {rows} at a time" if trial.fixed_rows else "a checked rewrite frees it"
-        notes.append(f"the file takes batches of {rows} only; {how}")
+    rows, version = trial.fixed_rows, _version(digest, settings)
+    freed = free_batch(model, trial, session) if rows else None
     del session
+    fixed = f"the file takes batches of {rows} only"
+    if freed is not None:
+        how = [*notes, f"{fixed}; a checked rewrite frees it"]
+        prepared = _finished(freed, replace(trial, fixed_rows=None), labels, settings, version, how)
+        # A saturated output can hide that the rewrite mixes rows, which the survey of every value shows.
+        if prepared.survey.independent_rows:
+            return prepared
+    if rows:
+        notes.append(f"{fixed}; it is run {rows} at a time")
+    return _finished(model, trial, labels, settings, version, notes)
+
+
+def _finished(
+    model: ir.Model, trial: Trial, labels: Labels, settings: ModelSettings, version: str, notes: list[str]
+) -> Prepared:
     model, head = find_head(model, trial, settings)
     if note := labels_note(labels, math.prod(head.shape), settings.classes):
         notes.append(note)
@@ -68,7 +81,7 @@ def prepare(settings: ModelSettings) -> Prepared:
         notes.append("batch norm uses each query's own statistics")
     if name_of(model.graph.outputs[0]) not in facts.by_row:
         raise BadModel("the model's output does not depend on its input row by row")
-    return Prepared(model, runtime, _version(digest, settings), head, trial, facts, tuple(notes))
+    return Prepared(model, runtime, version, head, trial, facts, tuple(notes))
 
 
 def _version(digest: str, settings: ModelSettings) -> str:

@@ -1,12 +1,13 @@
 """Commands that run a server and a client of their own."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from . import options, output
-from .options import Json, grouped
+from .options import Data, Json, grouped
 
 bench = typer.Typer(help="Measure zoracle on this machine.", no_args_is_help=True)
 
@@ -33,3 +34,36 @@ def speed(
     from ..bench import speed as benchmark
 
     output.result(asdict(benchmark.speed(rows=rows, probes=probes, seed=seed, say=output.say, **engine)), as_json)
+
+
+@bench.command()
+@grouped(reading=options.DATA)
+def model(
+    source: Annotated[Path, typer.Argument(metavar="MODEL.onnx|oracle.toml", show_default=False)],
+    data: Data,
+    reading: dict[str, Any],
+    tunable: Annotated[list[str] | None, typer.Option(help="Globs of the weights to probe; by default all.")] = None,
+    rows: Annotated[int, typer.Option(min=1)] = 8,
+    probes: Annotated[int, typer.Option(min=1)] = 256,
+    mu: Annotated[list[float] | None, typer.Option(help="Repeatable; by default 5e-3.")] = None,
+    way: Annotated[
+        list[str] | None, typer.Option(help="auto, float32, float16, bfloat16 or general. Repeatable; by default auto.")
+    ] = None,
+    device: str = "auto",
+    as_json: Json = False,
+) -> None:
+    """The error against float64 and the probes a second of your own model, beside a plain PyTorch loop."""
+    from ..bench.model import measure
+    from ..client import DataOptions
+
+    settings = {"tunable": tunable or "*", "device": device}
+    found = measure(
+        source, data, DataOptions(**reading), rows, probes, mu or [5e-3], way or ["auto"], output.say, settings
+    )
+    lines = [
+        f"{row.way:9} mu {row.mu:<7g} error {row.error:.1e}  {row.probes_a_second:8.1f} probes/s"
+        + (f"  {row.narrow_share:.0%} in 16 bits" if row.narrow_share else "")
+        for row in found.rows
+    ]
+    head = f"{found.probes} probes of {rows} rows on {found.device}; a MeZO step sends {found.mezo_step_bytes:,} bytes"
+    output.result(asdict(found), as_json, "\n".join([f"{head}, {found.batch_bytes:,} of them its batch", *lines]))

@@ -7,6 +7,7 @@ from support import small_cnn
 
 from zoracle.client import connect, export
 from zoracle.oracle import serve
+from zoracle.oracle.hardware import Hardware
 
 pytest_plugins = ["services"]
 # A test that loses its server for good should not wait a minute for it.
@@ -14,6 +15,14 @@ os.environ["ZORACLE_PATIENCE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def float32_by_default():
+    """So that tolerances hold on every machine. Tests of 16 bits ask for them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Hardware, "fast_dtype", torch.float32)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +51,10 @@ def model(server):
 def batch():
     generator = torch.Generator().manual_seed(1)
     return torch.rand(12, 1, 8, 8, generator=generator), torch.randint(10, (12,), generator=generator)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))

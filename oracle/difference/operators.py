@@ -131,7 +131,6 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Clip": lambda x, **ends: x.clamp(*bounds(**ends)).to(x.dtype),
     "Sigmoid": torch.sigmoid,
     "Tanh": torch.tanh,
-    "Gelu": lambda x, approximate="none": F.gelu(x, approximate=approximate),
     "Elu": lambda x, alpha=1.0: F.elu(x, alpha),
     "Celu": lambda x, alpha=1.0: F.celu(x, alpha),
     "Selu": _selu,
@@ -152,7 +151,6 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "ArgMax": lambda x, axis=0, keepdims=1: x.argmax(axis, bool(keepdims)),
     "CumSum": lambda x, axis: x.cumsum(_number(axis)),
     # Moving values about
-    "Identity": lambda x: x,
     "Reshape": _reshape,
     "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
     "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes),

@@ -39,11 +39,11 @@ class Program:
     constants: Mapping[str, torch.Tensor]
     output: str
 
-    def moved_by(self, sources: Collection[str]) -> list[Node]:
-        """The nodes whose outputs change with these values, in order."""
+    def moved_by(self, sources: Collection[str], *, still_too: bool = False) -> list[Node]:
+        """The nodes whose outputs change with these values, in order. A real second pass needs the still ones too."""
         moving, nodes = set(sources), []
         for node in self.nodes:
-            if not node.still and not moving.isdisjoint(node.inputs):
+            if (still_too or not node.still) and not moving.isdisjoint(node.inputs):
                 moving.add(node.output)
                 nodes.append(node)
         return nodes

@@ -1,0 +1,148 @@
+"""How exact and how fast the oracle is on one model file, against one pass for each probe.
+
+The passes are the model's graph in plain PyTorch, restarted at the first node that the probe reaches. They share the
+operators with the difference path, which are checked against ONNX Runtime at load, but none of its rules.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..client import DataOptions, MeZO, RemoteModel, SparseCGE, connect, root_shares
+from ..client.data import Batch, Data
+from ..client.scoring import labelled_rows
+from ..client.training import Setting
+from ..core.probes import WeightCoordinates
+from ..core.storage import PathLike
+from ..oracle import serve
+from ..oracle.difference import base
+from ..oracle.difference.operators import OPERATORS
+from ..oracle.model import Model
+from .speed import Coordinates, thinned
+
+
+@dataclass(frozen=True)
+class Row:
+    """`error` is the norm of the error over all probes, relative to that of the float64 differences."""
+
+    way: str
+    mu: float
+    error: float
+    probes_a_second: float
+    narrow_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Measured:
+    device: str
+    probes: int
+    rows: list[Row]
+    mezo_step_bytes: int
+    batch_bytes: int
+
+
+def measure(
+    source: PathLike,
+    data: Data,
+    options: DataOptions,
+    rows: int,
+    probes: int,
+    mus: Sequence[float],
+    ways: Sequence[str],
+    say: Callable[[str], None],
+    settings: Mapping[str, Any],
+) -> Measured:
+    """A way is a precision of the difference path, or "general". Each is timed from cold, with default compiling."""
+    found, exact = [], {}
+    with serve(source, path="difference", **settings) as server, connect(server.address) as model:
+        served, about = next(iter(server.models.values())), model.description
+        all_rows = labelled_rows(data, about, options)
+        batch = all_rows.take(torch.linspace(0, len(all_rows) - 1, rows).long())
+        sizes = {name: tensor.size for name, tensor in about.tunable.items()}
+        chosen = SparseCGE(model.zero_offset(), shares=root_shares(sizes, 2 * probes)).choose(0)
+        assert isinstance(chosen, WeightCoordinates) and batch.targets is not None
+        coordinates = thinned(dict(chosen.indices), probes)
+        for mu in mus:
+            say(f"one pass a probe at mu = {mu:g}, in float64")
+            exact[mu] = passes(served, batch, coordinates, mu, torch.float64)
+        say("the loop")
+        found.append(_row("loop", mus[0], exact, lambda mu: passes(served, batch, coordinates, mu, torch.float32)))
+        step_bytes = _mezo_step_bytes(model, batch)
+    del server, served
+
+    for way in ways:
+        say(f"through gRPC: {way}")
+        chosen_way = {"path": "general"} if way == "general" else {"path": "difference", "precision": way}
+        with serve(source, **chosen_way, **settings) as server, connect(server.address) as model:
+            engine = next(iter(server.models.values())).difference
+
+            def ask(mu: float, model: RemoteModel = model) -> torch.Tensor:
+                assert batch.targets is not None
+                return torch.cat(
+                    [*model.differences(batch.inputs, batch.targets, coordinates=coordinates, mu=mu).values()]
+                )
+
+            for mu in mus:
+                found.append(_row(way, mu, exact, ask))
+                if engine is not None:
+                    carried = engine.precision.carried
+                    found[-1] = dataclasses.replace(
+                        found[-1], narrow_share=1 - carried[torch.float32] / carried.total()
+                    )
+                    carried.clear()
+    batch_bytes = sum(x.nbytes for x in (*batch.inputs.values(), batch.targets))
+    return Measured(about.device, len(exact[mus[0]]), found, step_bytes, batch_bytes)
+
+
+def passes(model: Model, batch: Batch, coordinates: Coordinates, mu: float, dtype: torch.dtype) -> torch.Tensor:
+    """Mean differences, by subtracting the losses of two passes."""
+    engine = model.difference
+    assert engine is not None and batch.targets is not None
+
+    def cast(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {
+            n: x.to(engine.device, dtype if x.is_floating_point() else x.dtype, copy=True) for n, x in tensors.items()
+        }
+
+    program = dataclasses.replace(engine.program, constants=cast(engine.program.constants))
+    loss, targets = next(iter(model.losses.values())), batch.targets.to(engine.device)
+
+    def run() -> torch.Tensor:
+        first, losses = base.run(program, cast(batch.inputs), {}, {}), []
+        for name, indices in coordinates.items():
+            weight, nodes = first.values[name].view(-1), program.moved_by([name], still_too=True)
+            done = base.last_uses(dataclasses.replace(program, nodes=tuple(nodes)), ())
+            for index in indices.tolist():
+                values, kept = dict(first.values), weight[index].clone()
+                weight[index] += mu
+                for node in nodes:
+                    values[node.output] = OPERATORS[node.op](*map(values.get, node.inputs), **dict(first.attrs[node]))
+                    for finished in done.get(node, ()):
+                        del values[finished]
+                losses.append(loss(model.prepared.head, values[program.output], targets).mean())
+                weight[index] = kept
+        return (torch.stack(losses) - loss(model.prepared.head, first.values[program.output], targets).mean()).cpu()
+
+    return engine.hardware.compute(run)
+
+
+def _row(way: str, mu: float, exact: Mapping[float, torch.Tensor], run: Callable[[float], torch.Tensor]) -> Row:
+    began = time.perf_counter()
+    differences = run(mu)
+    rate = len(differences) / (time.perf_counter() - began)
+    return Row(way, mu, float((differences - exact[mu]).norm() / exact[mu].norm()), rate)
+
+
+def _mezo_step_bytes(model: RemoteModel, batch: Batch) -> int:
+    """Of the third step, which like all later ones refers to an offset that the oracle holds."""
+    rows = len(next(iter(batch.inputs.values())))
+    learner = MeZO(rows=rows, directions=1).learner(Setting(model, "", None, rows, lambda _: batch, 0))
+    for step in range(3):
+        before = model.backend.meter.bytes_sent
+        learner.measure(model, batch, step)
+        learner.update(step, 1000)
+    return model.backend.meter.bytes_sent - before

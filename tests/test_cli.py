@@ -1,0 +1,132 @@
+"""The commands, as a user runs them."""
+
+import dataclasses
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import ZORACLE, run_zoracle, serve_process, stock_outputs
+
+from zoracle.bench import model as model_benchmark
+from zoracle.bench import speed
+from zoracle.bench.demos import digits
+from zoracle.bench.networks import ResNet
+from zoracle.cli import options
+from zoracle.cli.main import main
+from zoracle.client import DataOptions
+
+
+@pytest.fixture
+def zoracle(monkeypatch, capsys):
+    """Runs a command in this process, which saves importing torch again: its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["zoracle", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return (stopped.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Digits as people keep them: bytes, with no channel axis."""
+    folder = tmp_path_factory.mktemp("digits")
+    for name, (x, y) in zip(("train", "test"), digits(), strict=True):
+        np.savez(folder / f"{name}.npz", x=(x[:, 0] * 255).byte().numpy(), y=y.numpy())
+    return folder / "train.npz", folder / "test.npz"
+
+
+def test_the_demo_learns_the_digits():
+    done = run_zoracle("demo", "--json")
+    result = json.loads(done.stdout)
+    assert done.returncode == 0 and "at most" in done.stderr
+    assert result["before"] < 0.3 and result["after"] >= 0.95 and result["evaluations"] > 0
+
+
+def test_serve_tune_with_ctrl_c_eval_and_apply(zoracle, net_file, files, tmp_path):
+    plugin, baked = tmp_path / "digits.plugin", tmp_path / "baked.onnx"
+    with serve_process(net_file, "--tunable", "*", "--budget", 10**6) as (_, address):
+        arguments = ["tune", address, "--data", files[0], "--out", plugin, "--budget", 400_000, "--json"]
+        with subprocess.Popen([ZORACLE, *map(str, arguments)], stdout=-1, stderr=-1, text=True) as first:
+            assert "evaluations" in first.stderr.readline() and "step 1/" in first.stderr.readline()
+            first.send_signal(signal.SIGINT)
+            out, error = first.communicate()
+        assert (first.returncode, json.loads(out)["status"]) == (130, "interrupted")
+        assert "run the same command" in error and plugin.exists()
+
+        status, out, error = zoracle(*arguments)
+        tuned = json.loads(out)
+        assert status == 0 and "resuming at step" in error and tuned["after"] > tuned["before"] + 0.3
+        assert json.loads(zoracle("describe", address, "--json")[1])["remaining"] == 10**6 - tuned["evaluations"]
+        scored = json.loads(zoracle("eval", address, "--data", files[1], "--plugin", plugin, "--json")[1])
+
+    curve = np.genfromtxt(tuned["curve"], delimiter=",", names=True)
+    assert len(curve) == tuned["steps"] + 1 and curve["evaluations"][-1] == tuned["evaluations"]
+    assert (tmp_path / "digits.plugin.png").read_bytes().startswith(b"\x89PNG")
+    assert zoracle("apply", net_file, plugin, "--out", baked)[0] == 0
+    test = np.load(files[1])
+    labels = stock_outputs(baked, test["x"][:, None].astype(np.float32) / 255)[0].argmax(1)
+    assert (labels == test["y"]).mean() == pytest.approx(scored["accuracy"])
+
+
+def test_check_and_describe_tell_the_same(zoracle, net_file, server):
+    (checked,) = json.loads(zoracle("check", net_file, "--tunable", "*", "--json")[1])["models"]
+    described = json.loads(zoracle("describe", server.address, "--json")[1])
+    assert checked["path"] == described["path"] == "difference" and checked["tunable"] == described["tunable"]
+    assert "10 classes" in zoracle("describe", server.address)[1]
+    status, out, _ = zoracle("check", net_file, "--tunable", "conv*", "--tunable", "fc*")
+    assert status == 1 and "'conv*' matches no weight" in out and "'fc*' matches no weight" in out
+
+
+def test_each_failure_is_one_line_and_costs_and_overwrites_nothing(zoracle, net_file, server, files, tmp_path):
+    (taken := tmp_path / "taken").write_text("mine")
+    tune, spent = ["tune", server.address, "--data", files[0]], server.spent
+    for arguments, cause in [
+        (["serve", tmp_path / "absent.onnx"], "absent.onnx"),
+        (["serve", taken], "not an ONNX model"),
+        (["eval", server.address, "--data", tmp_path / "absent.npz"], "absent.npz"),
+        (["eval", server.address, "--data", files[1], "--plugin", taken], "plugin"),
+        (["eval", server.address, "--data", files[1], "--loss", "hinge"], "hinge"),
+        ([*tune, "--out", taken], "--force"),
+        ([*tune, "--out", tmp_path / "no" / "plugin"], "folder"),
+        ([*tune, "--out", tmp_path / "plugin", "--budget", 5], "too few"),
+        (["apply", net_file, taken, "--out", net_file], "--force"),
+    ]:
+        status, out, error = zoracle(*arguments)
+        assert (status, out, error.count("\n")) == (1, "", 1) and cause in error, arguments
+    assert taken.read_text() == "mine" and list(tmp_path.iterdir()) == [taken] and server.spent == spent
+
+
+@pytest.mark.parametrize(("imported", "absent"), [("zoracle.client", "onnxruntime"), ("zoracle.cli.main", "torch")])
+def test_imports_stay_light(imported, absent):
+    code = f"import sys, {imported}; sys.exit('{absent}' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_every_data_option_is_on_the_command_line():
+    assert list(options.DATA) == [field.name for field in dataclasses.fields(DataOptions)]
+
+
+def test_the_standard_mix_keeps_its_shares_when_thinned():
+    mix = speed.standard_mix(ResNet(), torch.Generator().manual_seed(0))
+    assert sum(map(len, mix.values())) == pytest.approx(28_220, rel=0.01)
+    few = speed.thinned(mix, 600)
+    assert all(abs(len(few.get(name, ())) - len(mix[name]) * 600 / 28_220) < 1.5 for name in mix)
+
+
+def test_the_speed_benchmark_times_two_ways_to_the_same_answer(zoracle):
+    found = json.loads(zoracle("bench", "speed", "--rows", 2, "--probes", 24, "--compile", "never", "--json")[1])
+    assert found["probes"] == 24 and found["error"] < 1e-3 and found["loop_error"] < 0.05
+
+
+def test_the_model_benchmark_measures_each_way(net_file, files):
+    ways = ["float32", "general"]
+    found = model_benchmark.measure(net_file, files[1], DataOptions(), 4, 32, [0.5], ways, len, {"tunable": "*"})
+    assert [row.way for row in found.rows] == ["loop", *ways] and all(0 < row.error < 1e-4 for row in found.rows)
+    assert found.batch_bytes < found.mezo_step_bytes < found.batch_bytes + 400

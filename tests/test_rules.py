@@ -1,0 +1,122 @@
+"""Every rule, through a real server, against one float64 pass for each probe."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from rule_cases import CASES
+from support import coordinate_moves, exact_differences, relative_error, seeded, write_graph
+from torch import nn
+
+from zoracle.client import connect
+from zoracle.core.probes import InputDirections
+from zoracle.core.signs import signs
+from zoracle.oracle import serve
+from zoracle.oracle.difference import precision, products
+from zoracle.oracle.difference.lowering import LOWERINGS
+from zoracle.oracle.difference.rules import RULES
+
+TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
+ROWS, CLASSES = 6, 5
+
+
+class Harness(nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case = case
+        shapes = {"w0": (4, 2, 3, 3), "b0": (4,), **case.weights}
+        for name, shape in shapes.items():
+            self.register_parameter(name, nn.Parameter(0.3 * torch.randn(shape)))
+        width = self.features(torch.randn(2, 2, 6, 6)).shape[1]
+        self.w1 = nn.Parameter(torch.randn(width, CLASSES) / width**0.5)
+
+    def features(self, x):
+        weights = {name: getattr(self, name) for name in self.case.weights}
+        return self.case.reference(F.conv2d(x, self.w0, self.b0, padding=1), weights | {"x": x}).flatten(1)
+
+    def forward(self, x):
+        return self.features(x) @ self.w1
+
+    def write(self, path):
+        text = f"""g (float[N, 2, 6, 6] x) => (float[N, {CLASSES}] y) {{
+            h = Conv<pads = [1, 1, 1, 1]>(x, w0, b0)
+            {self.case.nodes}
+            flat = Flatten(z)
+            y = MatMul(flat, w1)
+        }}"""
+        return write_graph(path, text, {n: w.detach() for n, w in self.named_parameters()}, self.case.opset)
+
+
+def errors(name, folder, mus, **options):
+    """The worst relative error, over each tensor's coordinates, seeded directions and probes of the input."""
+    net = seeded(lambda: Harness(CASES[name]))
+    x, y = seeded(lambda: (torch.randn(ROWS, 2, 6, 6), torch.randint(CLASSES, (ROWS,))), 1)
+    weights, net64 = dict(net.named_parameters()), copy.deepcopy(net).double()
+    coordinates = seeded(lambda: {n: torch.randperm(w.numel())[: 72 if n == "w0" else 24] for n, w in weights.items()})
+    seeds = list(range(8))
+    directions = [{n: signs([s], n, w.numel()).view(w.shape).double() for n, w in weights.items()} for s in seeds]
+    moves, found = signs(seeds, "x", x.numel()).view(-1, *x.shape).double(), {}
+    with serve(net.write(folder / "case.onnx"), tunable="*", **options) as server, connect(server.address) as model:
+        for mu in mus:
+            ours = model.differences(x, y, coordinates=coordinates, mu=mu, per_row=True)
+            exact = exact_differences(net, x, y, coordinate_moves(net, coordinates, mu))
+            found[mu, "coordinates"] = relative_error(torch.cat(list(ours.values())), exact)
+            # All weights move at once here, so a step of 0.5 would leave the range of the model's own floats.
+            size = min(mu, 0.05)
+            exact = exact_differences(net, x, y, ({n: size * u for n, u in move.items()} for move in directions))
+            found[mu, "directions"] = relative_error(model.differences(x, y, seeds=seeds, mu=size, per_row=True), exact)
+            with torch.no_grad():
+                losses = [F.cross_entropy(net64(x.double() + mu * u), y, reduction="none") for u in [0, *moves]]
+            ours = model.differences(x, y, probes=InputDirections("x", seeds), mu=mu, per_row=True)
+            found[mu, "input"] = relative_error(ours, torch.stack(losses[1:]) - losses[0])
+        return found, server.models["case"]
+
+
+@pytest.fixture
+def unaudited(monkeypatch):
+    """Have the audit only set the scale, so that it cannot hide a rule's own error behind float32."""
+    monkeypatch.setattr(precision, "_AUDITED", 2)
+    monkeypatch.setattr(precision, "_MARGIN", 1e9)
+
+
+def test_every_rule_and_lowering_has_a_case():
+    used = {op for case in CASES.values() for op in re.findall(r"= (\w+)[<(]", case.nodes)} | set(CASES)
+    assert {*RULES, *LOWERINGS} - used == {"Standardize"}  # which every normalisation is lowered to
+
+
+@pytest.mark.parametrize("carried", TOLERANCE)
+@pytest.mark.parametrize("name", CASES)
+def test_rule_matches_float64(name, carried, tmp_path, unaudited, record_property):
+    found, model = errors(name, tmp_path, (1e-4, 5e-3, 0.5), path="difference", precision=carried)
+    record_property("error", max(found.values()))
+    assert {key: error for key, error in found.items() if not error < TOLERANCE[carried]} == {}
+    assert model.difference.precision.carried.most_common(1)[0][0] == getattr(torch, carried)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", CASES)
+def test_general_path_matches_to_float32_rounding(name, device, tmp_path, record_property):
+    found, model = errors(name, tmp_path, (5e-3, 0.5), path="general", device=device)
+    assert model.description.device.startswith(device)
+    record_property("error", max(error for (mu, _), error in found.items() if mu == 0.5))
+    # Rounding a loss of about 1 to 1e-7 is a share of the difference that grows as μ shrinks.
+    assert {key: error for key, error in found.items() if not error < 2e-5 / key[0]} == {}
+
+
+@pytest.mark.parametrize("name", ["BatchNormalization by the batch", "Softmax"])
+def test_compiled_rules_are_as_exact(name, tmp_path, caplog):
+    found, model = errors(name, tmp_path, (1e-4, 0.5), path="difference", precision="float32", compile="always")
+    assert max(found.values()) < TOLERANCE["float32"]
+    assert model.difference.kernels.compiled > 0
+    assert "without torch.compile" not in caplog.text
+
+
+@pytest.mark.parametrize("channels", [(3, 16), (16, 16), (5, 2)])
+def test_folding_pixels_into_channels_changes_nothing(channels):
+    x, weight = seeded(lambda: (torch.randn(3, channels[0], 5, 8), torch.randn(*channels[::-1], 3, 3)))
+    assert products.can_fold(x, weight, pads=(1, 1, 1, 1))
+    assert not products.can_fold(x, weight, pads=(1, 1, 1, 1), strides=(2, 2))
+    stacked = torch.vmap(products.folded_convolve, (0, None))(torch.stack([x, -x]), weight)
+    torch.testing.assert_close(stacked[0], F.conv2d(x, weight, padding=1), atol=1e-4, rtol=1e-5)

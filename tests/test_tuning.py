@@ -1,0 +1,282 @@
+"""`tune` through a real server: what it learns, what it spends, and stopping and resuming."""
+
+import copy
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import seeded, served, stock_outputs, write_graph
+from torch import nn
+
+from zoracle.bench.demos import digits
+from zoracle.client import (
+    BudgetExhausted,
+    DeepZero,
+    FrontEndMethod,
+    InvalidArgument,
+    MeZO,
+    Plugin,
+    SparseAdam,
+    connect,
+    evaluate,
+    tune,
+)
+from zoracle.client.methods.coordinates import crop_and_flip
+from zoracle.client.training.checkpoint import Checkpoint
+from zoracle.client.transport import OracleBackend
+from zoracle.oracle import apply, serve
+from zoracle.protos.errors import BadFile, EmptyBatch, VersionMismatch
+
+TRAIN, TEST = (((x.flatten(1), y)) for x, y in digits())
+METHODS = {
+    "sparse-adam": (SparseAdam(probes=40), 20_000),
+    "deepzero": (DeepZero(rows=16, grasp_directions=4), 30_000),
+    "mezo": (MeZO(), 3_000),
+    "low-rank": (MeZO(rank=2), 3_000),
+    "front-end": (FrontEndMethod(rows=4), 14_000),
+}
+
+
+def linear_file(path, weight, bias):
+    return write_graph(
+        path, "g (float[N, 64] x) => (float[N, 10] y) { y = Gemm<transB = 1>(x, w, b) }", {"w": weight, "b": bias}
+    )
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    weight, bias = seeded(lambda: (torch.randn(10, 64) / 8, torch.randn(10) / 8))
+    return linear_file(tmp_path_factory.mktemp("tune") / "fresh.onnx", weight, bias)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    layer = seeded(lambda: nn.Linear(64, 10))
+    optimiser = torch.optim.Adam(layer.parameters(), 0.1)
+    for _ in range(100):
+        optimiser.zero_grad()
+        F.cross_entropy(layer(TRAIN[0][:900]), TRAIN[1][:900]).backward()
+        optimiser.step()
+    return linear_file(tmp_path_factory.mktemp("tune") / "trained.onnx", layer.weight.detach(), layer.bias.detach())
+
+
+def course(tuned):
+    """All of a run but its timings."""
+    return [(p.step, p.evaluations, p.loss, p.held_out_loss, p.held_out_accuracy) for p in tuned.history]
+
+
+def assert_same_run(found, expected):
+    assert found.status == "finished"
+    ours, theirs = np.array(course(found), float), np.array(course(expected), float)
+    np.testing.assert_array_equal(ours[:, :2], theirs[:, :2])
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+    torch.testing.assert_close(dict(found.plugin.offset), dict(expected.plugin.offset), atol=1e-4, rtol=1e-3)
+
+
+def stop_at(step, how):
+    def progress(now):
+        if now.step == step:
+            how()
+
+    return progress
+
+
+def ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [])  # runs the handler now
+
+
+@pytest.mark.parametrize(
+    ("method", "budget", "accuracy"),
+    [("auto", 400_000, 0.8), (DeepZero(rows=32), 600_000, 0.65), ("mezo", 40_000, 0.6), ("low-rank", 30_000, 0.3)],
+)
+def test_it_learns_within_its_quote_and_the_baked_file_scores_the_same(fresh, method, budget, accuracy, tmp_path):
+    reports = []
+    with serve(fresh, tunable="*") as server, connect(server.address) as model:
+        tuned = tune(
+            model, TRAIN, budget=budget, method=method, progress=lambda now: reports.append((now, server.spent))
+        )
+        (quote, spent_by_then), spent = reports[0], server.spent
+        score = evaluate(model.using(tuned.plugin), TEST)
+    assert spent_by_then == 0
+    assert 0.9 * budget < spent == tuned.evaluations <= quote.plan.evaluations <= budget
+    assert score.accuracy > accuracy
+    assert tuned.best.held_out_loss == min(p.held_out_loss for p in tuned.history if p.held_out_loss is not None)
+
+    tuned.plugin.save(tmp_path / "plugin")
+    apply(fresh, Plugin.load(tmp_path / "plugin"), tmp_path / "baked.onnx")
+    logits = torch.from_numpy(stock_outputs(tmp_path / "baked.onnx", TEST[0])[0])
+    assert float(F.cross_entropy(logits, TEST[1])) == pytest.approx(score.loss, rel=1e-4)
+    if method == "low-rank":
+        assert torch.linalg.matrix_rank(tuned.plugin.offset["w"], rtol=1e-4) == 4
+
+
+def test_the_published_recipe_is_sgd_on_the_weights_themselves(fresh):
+    """With every coordinate active and every row in the batch, it must follow backpropagation."""
+    x, y = TRAIN[0][:20], TRAIN[1][:20]
+    method = DeepZero(sparsity=0, epochs=50, mu=1e-5, weight_decay=0.05, grasp_directions=1)
+    with served(fresh, tunable="*", share_weights=True) as model:
+        tuned, weights = tune(model, (x, y), method=method, held_out=(x, y)), model.weights()
+    twin = {name: nn.Parameter(weight.clone()) for name, weight in weights.items()}
+    optimiser = torch.optim.SGD(twin.values(), 0.1, 0.9, weight_decay=0.05)
+    rates = [*(0.1 * n / 3 for n in (1, 2, 3)), *(0.05 * (1 + np.cos(np.pi * n / 47)) for n in range(47))]
+    for rate, point in zip(rates, tuned.history[1:], strict=True):
+        optimiser.zero_grad()
+        optimiser.param_groups[0]["lr"] = rate
+        loss = F.cross_entropy(F.linear(x, twin["w"], twin["b"]), y)
+        assert point.loss == pytest.approx(loss.item(), rel=1e-3)
+        loss.backward()
+        optimiser.step()
+
+
+@pytest.mark.parametrize("layout", ["chw", "hwc"])
+def test_crops_and_flips_are_shifted_copies(layout):
+    image = torch.arange(1.0, 3 * 8 * 16 + 1).view(3, 8, 16)
+    order = [("chw").index(axis) for axis in layout]
+    found = crop_and_flip(image.permute(order).expand(300, -1, -1, -1), layout, np.random.default_rng(0))
+    shifts = [F.pad(image, (2, 2, 1, 1))[:, top : top + 8, left : left + 16] for top in range(3) for left in range(5)]
+    possible = {x.permute(order).numpy().tobytes() for shifted in shifts for x in (shifted, shifted.flip(2))}
+    assert {x.numpy().tobytes() for x in found} == possible
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_200_rows_never_buy_a_worse_model(trained, seed):
+    rows = slice(900 + 100 * seed, 1100 + 100 * seed)
+    with served(trained, tunable="*") as model:
+        tuned = tune(model, (TRAIN[0][rows], TRAIN[1][rows]), budget=100_000, seed=seed)
+        assert evaluate(model.using(tuned.plugin), TEST).accuracy >= evaluate(model, TEST).accuracy
+
+
+def test_a_ruinous_step_size_keeps_the_zero_offset(trained):
+    with served(trained, tunable="*") as model:
+        tuned = tune(model, TRAIN, budget=30_000, method=SparseAdam(rate=30))
+    assert tuned.history[-1].held_out_accuracy < 0.8
+    assert tuned.best == tuned.before and not tuned.plugin.offset
+
+
+def test_a_run_that_overflows_stops_and_says_so(trained):
+    with served(trained, tunable="*") as model, pytest.warns(UserWarning, match="diverged"):
+        tuned = tune(
+            model, TRAIN, budget=100_000, method=DeepZero(rows=8, rate=1e9, weight_decay=1, grasp_directions=1)
+        )
+    assert tuned.status == "diverged" and not tuned.plugin.offset
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_ctrl_c_between_steps_and_within_one_changes_nothing(fresh, name, tmp_path, monkeypatch):
+    method, budget = METHODS[name]
+    arguments = {"data": TRAIN, "budget": budget, "method": method, "checkpoint": tmp_path / "run"}
+    with served(fresh, tunable="*") as model:
+        whole = tune(model, **arguments | {"checkpoint": None})
+
+    ask = OracleBackend.ask
+
+    def answered_but_lost(self, query, request_id):
+        answer = ask(self, query, request_id)
+        if "step 6/" in request_id and query.probes is not None:
+            ctrl_c()
+        return answer
+
+    with serve(fresh, tunable="*") as server:
+        with connect(server.address) as model:
+            first = tune(model, **arguments, progress=stop_at(3, ctrl_c))
+        with connect(server.address) as model, monkeypatch.context() as patch:
+            patch.setattr(OracleBackend, "ask", answered_but_lost)
+            second = tune(model, **arguments)
+        with connect(server.address) as model:
+            resumed = tune(model, **arguments)
+        assert [(run.status, run.history[-1].step) for run in (first, second)] == [
+            ("interrupted", 3),
+            ("interrupted", 6),
+        ]
+        assert_same_run(resumed, whole)
+        assert server.spent == resumed.evaluations == whole.evaluations
+
+
+@pytest.mark.parametrize("name", ["sparse-adam", "mezo"])
+def test_a_lost_server_and_then_a_spent_budget_change_nothing(fresh, name, monkeypatch):
+    method, budget = METHODS[name]
+    with served(fresh, tunable="*") as model:
+        whole = tune(model, TRAIN, budget=budget, method=method)
+    with serve(fresh, tunable="*") as one, connect(one.address, patience=0) as model, pytest.warns(match="server lost"):
+        run = tune(model, TRAIN, budget=budget, method=method, progress=stop_at(5, one.stop))
+    with served(fresh, tunable="*", budget=budget // 3) as model, pytest.warns(match="out of budget"):
+        run = tune(model, TRAIN, budget=budget, method=method, resume=run)
+        assert run.status == "out of budget" and 5 < run.history[-1].step < whole.plan.steps
+    with served(fresh, tunable="*") as model:
+        assert_same_run(tune(model, TRAIN, budget=budget, method=method, resume=run), whole)
+
+
+def test_a_finished_run_costs_nothing_again_and_a_larger_budget_extends_it(fresh, tmp_path):
+    with served(fresh, tunable="*") as model:
+        short = tune(model, TRAIN, budget=20_000, checkpoint=tmp_path / "run")
+        assert_same_run(tune(model, TRAIN, checkpoint=tmp_path / "run"), short)
+        assert model.spent == short.evaluations
+        longer = tune(model, TRAIN, budget=60_000, checkpoint=tmp_path / "run")
+        assert 55_000 < model.spent == longer.evaluations <= 60_000
+    assert course(longer)[: len(short.history)] == course(short)
+    assert longer.best.held_out_loss < short.best.held_out_loss
+
+
+def test_a_checkpoint_is_refused_by_another_run_and_left_whole(fresh, trained, tmp_path):
+    path = tmp_path / "run"
+    with served(fresh, tunable="*") as model:
+        tune(model, TRAIN, budget=10_000, checkpoint=path)
+        saved = path.read_bytes()
+        for change, cause in (({"data": TEST}, "data"), ({"seed": 1}, "seed"), ({"method": "mezo"}, "method")):
+            with pytest.raises(BadFile, match=cause):
+                tune(model, **{"data": TRAIN, "budget": 10_000, "checkpoint": path} | change)
+    with served(trained, tunable="*") as model, pytest.raises(VersionMismatch):
+        tune(model, TRAIN, budget=10_000, checkpoint=path)
+    assert path.read_bytes() == saved
+    with pytest.raises(BadFile, match="checkpoint, not a zoracle plugin"):
+        Plugin.load(path)
+    path.write_bytes(saved[:-9])
+    with pytest.raises(BadFile, match="cannot read"):
+        Checkpoint.load(path)
+
+
+def test_tuning_on_top_of_a_plugin_gives_one_plugin_that_does_both(fresh):
+    with served(fresh, tunable="*") as model:
+        first = tune(model, TRAIN, budget=30_000)
+        for method in ("auto", "mezo"):
+            second = tune(model.using(first.plugin), TRAIN, budget=20_000, method=method, held_out=TEST)
+            assert second.before.held_out_loss == pytest.approx(evaluate(model.using(first.plugin), TEST).loss)
+            assert second.best.held_out_loss == pytest.approx(evaluate(model.using(second.plugin), TEST).loss, rel=1e-4)
+            assert second.best.step > 0
+
+
+def test_without_a_budget_it_plans_for_what_the_oracle_has_left(fresh):
+    with served(fresh, tunable="*", budget=25_000) as model:
+        tuned = tune(model, TRAIN)
+        assert tuned.status == "finished" and model.remaining < 2_500
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "cause"),
+    [
+        ({"budget": 50}, BudgetExhausted, "too few"),
+        ({"method": "magic"}, InvalidArgument, "deepzero"),
+        ({"loss": "hinge"}, InvalidArgument, "hinge"),
+        ({"data": (TRAIN[0][:5], TRAIN[1][:5])}, EmptyBatch, "5 rows"),
+        ({"data": TRAIN[0]}, InvalidArgument, "no targets"),
+        ({"data": (TRAIN[0], TRAIN[1] + 1)}, InvalidArgument, "10"),
+        ({"checkpoint": "/no/such/folder/run"}, BadFile, "cannot write"),
+        ({"method": SparseAdam(rows=0, probes=-1)}, InvalidArgument, "rows"),
+    ],
+)
+def test_bad_arguments_name_their_cause_and_cost_nothing(fresh, change, error, cause):
+    with served(fresh, tunable="*") as model:
+        with pytest.raises(error, match=cause):
+            tune(model, **{"data": TRAIN, "budget": 10_000} | change)
+        assert model.spent == 0
+
+
+def test_the_result_draws_itself(fresh):
+    with served(fresh, tunable="*") as model:
+        tuned = tune(model, copy.deepcopy(TRAIN), budget=10_000)
+    assert tuned._repr_png_().startswith(b"\x89PNG")
+    assert tuned.plot().axes[1].lines[0].get_ydata()[-1] == tuned.history[-1].held_out_accuracy

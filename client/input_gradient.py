@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 Kind = Literal["coordinates", "directions", "cosines"]
 
 # Probe sizes to try, as multiples of the spread of the input.
-_LADDER = tuple(2.0**power for power in (-9, -8, -5, -4, -3, -2, -1, 0, 1, 2))
+_LADDER = tuple(2.0**power for power in (-9, -8, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3))
 _CALIBRATION_ROWS, _CALIBRATION_PROBES = 16, 8
-_SMOOTH, _USABLE = 0.98, 0.9
+_SMOOTH, _GOOD, _USABLE = 0.98, 0.9, 0.2
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -71,7 +71,7 @@ CALIBRATION_EVALUATIONS = len(_LADDER) * _CALIBRATION_ROWS * (2 * _CALIBRATION_P
 
 
 def calibrated(settings: InputProbing, model: "RemoteModel", query: Query, name: str) -> InputProbing:
-    """Settle `mu` and `central`: the smallest μ whose slopes agree with those at 2μ.
+    """Settle `mu` and `central`: about the smallest μ whose slopes agree best with those at 2μ.
 
     A smooth model agrees at once. A staircase (int8, trees) gives zeros or noise until μ spans several of its steps;
     so large a μ would bias a one-sided difference, and it is probed on both sides.
@@ -94,17 +94,24 @@ def calibrated(settings: InputProbing, model: "RemoteModel", query: Query, name:
     targets = None if query.targets is None else query.targets[rows]
     trial = Query(inputs, targets, query.loss, probes=InputBasis(name, vectors), central=True, per_row=True)
     agreement: dict[float, float] = {}
-    slopes = ((size, model.ask(replace(trial, mu=size * unit)).across().flatten().double()) for size in _LADDER)
-    for (size, near), (_, far) in itertools.pairwise(slopes):
-        agreement[size] = float((near @ far / (near.norm() * far.norm())).nan_to_num(0))
-        if agreement[size] >= (_SMOOTH if size == _LADDER[0] else _USABLE):
+    slopes = ((size, model.ask(replace(trial, mu=size * unit)).across().double() / size) for size in _LADDER)
+    for (size, near), (larger, far) in itertools.pairwise(slopes):
+        if larger != 2 * size:
+            continue
+        # Row by row, so that one row's jump cannot speak for all. A row that nothing moves counts for 0.
+        rows_agree = (2 * (near * far).sum(0) / (near.square() + far.square()).sum(0)).nan_to_num(0)
+        agreement[size] = float(rows_agree.mean())
+        if size == _LADDER[0] and rows_agree.any() and rows_agree[rows_agree != 0].median() >= _SMOOTH:
+            agreement[size] = 1.0
+        # Beyond the spread of the data, a probe says little about the place where it started.
+        if max(agreement.values()) >= (_GOOD if size < 1 else _USABLE):
             break
-    size = max(agreement, key=lambda size: agreement[size])
-    if agreement[size] < 0.3:
+    if (best := max(agreement.values())) < _USABLE:
         raise NoSignal(
             f"no probe of input {name!r}, from {_LADDER[0] * unit:.2g} to {_LADDER[-1] * unit:.2g} in size, moves the "
             "loss in a steady way; check the input's scaling, or use a loss that is not flat, such as cross_entropy"
         )
+    size = min(size for size in agreement if agreement[size] >= 0.95 * best)
     central = size > _LADDER[0] if settings.central is None else settings.central
     return replace(settings, mu=size * unit, central=central)
 

@@ -103,16 +103,16 @@ class _OffsetLearner:
 
 
 class _SparseAdam(_OffsetLearner):
-    _TUNING_RATE, _FRESH_RATE = 0.03, 0.15
+    _TUNING_RATE, _FRESH_RATE = 0.025, 0.25
 
     def __init__(self, method: SparseAdam, setting: Setting) -> None:
         super().__init__(setting)
         model, size = setting.model.description, sum(self.sizes.values())
         budget = setting.budget or min(USUAL_BUDGET, 16_000 * size)
-        self.shares = root_shares(self.sizes, method.probes or round(math.sqrt(budget / 10)))
+        self.shares = root_shares(self.sizes, method.probes or round(math.sqrt(budget / 2.5)))
         probes = sum(round(self.shares[name] * self.sizes[name]) for name in self.sizes)
-        # Past a few thousand steps, larger batches buy more than more steps; and batch statistics need some rows.
-        rows = method.rows or min(256, max(16 if model.independent_rows else 32, budget // (2000 * (probes + 1))))
+        # Past a thousand steps, larger batches buy more than more steps; and batch statistics need some rows.
+        rows = method.rows or min(256, max(8 if model.independent_rows else 32, budget // (1000 * (probes + 1))))
         self.rows = min(rows, setting.rows)
         self.step_cost, self.set_up_cost = self.rows * (probes + 1), 0
         self.default_steps = max(1, budget // self.step_cost)

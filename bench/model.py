@@ -5,6 +5,7 @@ operators with the difference path, which are checked against ONNX Runtime at lo
 """
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -57,7 +58,6 @@ def measure(
     settings: Mapping[str, Any],
 ) -> Measured:
     """A way is a precision of the difference path, or "general". Each is timed from cold, with default compiling."""
-    found, exact = [], {}
     with serve(source, path="difference", **settings) as server, connect(server.address) as model:
         served, about = next(iter(server.models.values())), model.description
         all_rows = labelled_rows(data, about, options)
@@ -66,36 +66,32 @@ def measure(
         chosen = SparseCGE(model.zero_offset(), shares=root_shares(sizes, 2 * probes)).choose(0)
         assert isinstance(chosen, WeightCoordinates) and batch.targets is not None
         coordinates = thinned(dict(chosen.indices), probes)
-        for mu in mus:
-            say(f"one pass a probe at mu = {mu:g}, in float64")
-            exact[mu] = passes(served, batch, coordinates, mu, torch.float64)
+        say("one pass a probe, in float64")
+        exact = {mu: passes(served, batch, coordinates, mu, torch.float64) for mu in mus}
         say("the loop")
-        found.append(_row("loop", mus[0], exact, lambda mu: passes(served, batch, coordinates, mu, torch.float32)))
-        step_bytes = _mezo_step_bytes(model, batch)
-    del server, served
+        loop = functools.partial(passes, served, batch, coordinates, dtype=torch.float32)
+        found, step_bytes = [_row("loop", mus[0], exact, loop)], _mezo_step_bytes(model, batch)
+        del loop, served
 
     for way in ways:
         say(f"through gRPC: {way}")
         chosen_way = {"path": "general"} if way == "general" else {"path": "difference", "precision": way}
         with serve(source, **chosen_way, **settings) as server, connect(server.address) as model:
             engine = next(iter(server.models.values())).difference
-
-            def ask(mu: float, model: RemoteModel = model) -> torch.Tensor:
-                assert batch.targets is not None
-                return torch.cat(
-                    [*model.differences(batch.inputs, batch.targets, coordinates=coordinates, mu=mu).values()]
-                )
-
             for mu in mus:
-                found.append(_row(way, mu, exact, ask))
+                row = _row(way, mu, exact, functools.partial(_asked, model, batch, coordinates))
                 if engine is not None:
                     carried = engine.precision.carried
-                    found[-1] = dataclasses.replace(
-                        found[-1], narrow_share=1 - carried[torch.float32] / carried.total()
-                    )
+                    row = dataclasses.replace(row, narrow_share=1 - carried[torch.float32] / carried.total())
                     carried.clear()
+                found.append(row)
     batch_bytes = sum(x.nbytes for x in (*batch.inputs.values(), batch.targets))
     return Measured(about.device, len(exact[mus[0]]), found, step_bytes, batch_bytes)
+
+
+def _asked(model: RemoteModel, batch: Batch, coordinates: Coordinates, mu: float) -> torch.Tensor:
+    assert batch.targets is not None
+    return torch.cat([*model.differences(batch.inputs, batch.targets, coordinates=coordinates, mu=mu).values()])
 
 
 def passes(model: Model, batch: Batch, coordinates: Coordinates, mu: float, dtype: torch.dtype) -> torch.Tensor:

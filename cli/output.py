@@ -80,7 +80,7 @@ def training_progress() -> Iterator[Callable[["Progress"], None]]:
             )
             logged = -math.inf
             bar.start()
-        elif not console.is_terminal and (time.monotonic() - logged > _LOG_SECONDS or progress.step == plan.steps):
+        elif not console.is_terminal and (time.monotonic() - logged > _LOG_SECONDS or progress.step in (1, plan.steps)):
             say(line)
             logged = time.monotonic()
         bar.update(task, total=plan.steps, completed=progress.step, description=line)

@@ -54,7 +54,8 @@ def test_serve_tune_with_ctrl_c_eval_and_apply(zoracle, net_file, files, tmp_pat
     with serve_process(net_file, "--tunable", "*", "--budget", 10**6) as (_, address):
         arguments = ["tune", address, "--data", files[0], "--out", plugin, "--budget", 400_000, "--json"]
         with subprocess.Popen([ZORACLE, *map(str, arguments)], stdout=-1, stderr=-1, text=True) as first:
-            assert "evaluations" in first.stderr.readline() and "step 1/" in first.stderr.readline()
+            cost, time, step = (first.stderr.readline() for _ in range(3))
+            assert "evaluations" in cost and "step 0/" in time and " left" in time and "step 1/" in step
             first.send_signal(signal.SIGINT)
             out, error = first.communicate()
         assert (first.returncode, json.loads(out)["status"]) == (130, "interrupted")

@@ -114,6 +114,13 @@ def test_it_learns_within_its_quote_and_the_baked_file_scores_the_same(fresh, me
         assert torch.linalg.matrix_rank(tuned.plugin.offset["w"], rtol=1e-4) == 4
 
 
+def test_the_default_needs_no_retuning_for_data_in_other_units(tmp_path):
+    weight, bias = seeded(lambda: (torch.randn(10, 64) / 8, torch.randn(10) / 8))
+    with served(linear_file(tmp_path / "m.onnx", weight / 1e5, bias), tunable="*") as model:
+        tuned = tune(model, (TRAIN[0] * 1e5, TRAIN[1]), budget=400_000)
+    assert tuned.best.held_out_accuracy > 0.8
+
+
 def test_the_published_recipe_is_sgd_on_the_weights_themselves(fresh):
     """With every coordinate active and every row in the batch, it must follow backpropagation."""
     x, y = TRAIN[0][:20], TRAIN[1][:20]

@@ -34,14 +34,14 @@ def tunable_sizes(model: Description) -> dict[str, int]:
 class SparseAdam:
     """Adam on a small active set that is redrawn every step, with each tensor's count growing as the root of its size.
 
-    `rate` is the step size as a share of each tensor's RMS. What is left out is chosen from the budget, and the rate
-    from whether the model has learnt anything yet.
+    `rate` is the step size as a share of each tensor's RMS. What is left out is chosen from the budget, the size of
+    the weights, and whether the model has learnt anything yet.
     """
 
     rows: int | None = None
     probes: int | None = None
     rate: float | None = None
-    mu: float = 5e-3
+    mu: float | None = None
 
     def learner(self, setting: Setting) -> Learner:
         return _SparseAdam(self, setting)
@@ -116,7 +116,9 @@ class _SparseAdam(_OffsetLearner):
         self.rows = min(rows, setting.rows)
         self.step_cost, self.set_up_cost = self.rows * (probes + 1), 0
         self.default_steps = max(1, budget // self.step_cost)
-        self._mu, self._asked_rate = method.mu, method.rate
+        # Small weights meet large inputs, so a probe must stay well below them.
+        matrices = [model.scales[name] for name, tensor in model.tunable.items() if len(tensor.shape) > 1]
+        self._mu, self._asked_rate = method.mu or max(1e-9, min([5e-3, *(s / 4 for s in matrices)])), method.rate
         self._rate = torch.tensor(method.rate or self._TUNING_RATE, dtype=torch.float64)
         self.optimiser = torch.optim.Adam(
             [{"params": [self.offset[n]], "lr": scale} for n, scale in model.scales.items()]

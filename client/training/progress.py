@@ -55,7 +55,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Progress:
-    """The first comes before anything is spent. `seconds_left` is known from the first step on."""
+    """The first comes before anything is spent. `seconds_left` is a guess from scoring, until steps have been timed."""
 
     plan: Plan
     step: int

@@ -118,6 +118,8 @@ class Run:
                 with done():
                     self._before = before
                     self._history.append(Point(0, self._evaluations, self._seconds, None, before.loss, before.accuracy))
+            # A probed pass takes about as long as a plain one, or less.
+            yield self._progress(plan, self._seconds / plan.held_out * plan.step_cost)
         if not self._ready:
             assert self._before is not None
             with self._unit("set-up") as (model, done):

@@ -101,5 +101,6 @@ def standardize(
     d_variance = average(d * (2 * centred + mu * d), axes) - mu * d_mean.square()
     probed_spread = (spread.square() + mu * d_variance).clamp(min=epsilon).sqrt()
     # Stacked, the compiler works these out once. Otherwise it would repeat the root and the divisions for each value.
-    shift, slope, gain = torch.stack([d_mean, d_variance / (spread * (spread + probed_spread)), 1 / probed_spread])
+    terms = torch.stack([d_mean, d_variance / (spread * (spread + probed_spread)), 1 / probed_spread])
+    shift, slope, gain = terms.unbind()
     return (d - shift - centred * slope) * gain

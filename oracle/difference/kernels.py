@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -49,7 +50,7 @@ class Kernel:
             self._steps.append((rule_for(node.op, discrete).apply, function, attrs, operands, output, shape))
         self.pins: list[Pins] = []  # of the results; known after the first run
         self.values_per_probe = 0
-        self.work = 0
+        self.work = 0.0
         self.compiled: Callable[..., list[Tensor]] | None = None
 
     def eager(self, *arguments: Any) -> list[Tensor]:
@@ -131,7 +132,7 @@ class Kernels:
                 self._kernels.popitem(last=False)
         self._kernels.move_to_end(key)
 
-        threshold = {"auto": _WORTH_COMPILING[mu.device.type], "always": 1, "never": float("inf")}[self._compile]
+        threshold = {"auto": _WORTH_COMPILING[mu.device.type], "always": 1, "never": math.inf}[self._compile]
         results = None
         if may_compile and kernel.work >= threshold:
             results = self._run_compiled(kernel, ds, index, xs, mu)
@@ -151,7 +152,8 @@ class Kernels:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            # Most often there is no C++ compiler. The eager rules give the same answers.
+            # The eager rules give the same answers. If nothing has compiled yet, there is probably no C++ compiler.
             log.warning("running without torch.compile, which failed: %s", str(error).strip().splitlines()[0])
-            kernel.compiled, self._compile = None, "never"
+            kernel.compiled, kernel.work = None, -math.inf
+            self._compile = self._compile if self.compiled else "never"
             return None

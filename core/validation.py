@@ -107,8 +107,8 @@ def checked_offset(offset: Offset, model: Description) -> Offset:
         raise InvalidArgument("an offset starts from dense values or from a cached one, not both")
     if len(offset.sizes) != len(offset.steps):
         raise WrongShape(f"the offset has {len(offset.steps)} seeds, but {len(offset.sizes)} sizes")
-    if offset.sizes:
-        _floats(torch.tensor(offset.sizes), "the sizes of the offset's steps")
+    if offset.sizes or offset.steps.scales or offset.steps.rank:
+        _floats(torch.tensor(offset.sizes, dtype=torch.float64), "the sizes of the offset's steps")
         _directions(offset.steps, model)
     return offset if all(dense[name] is offset.dense[name] for name in dense) else replace(offset, dense=dense)
 

@@ -51,7 +51,7 @@ def apply(
         )
     plugin.require_version(prepared.version)
 
-    allowed = tunable.matching(graph, settings.tunable) if settings.tunable else tunable.weights(graph)
+    allowed = tunable.movable(graph, settings.tunable)
     if forbidden := [name for name in plugin.offset if name not in allowed]:
         raise BadFile(f"the plugin has an offset for {forbidden[0]!r}, which is not a tunable weight of the model")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import grpc
+from prometheus_client import CollectorRegistry
 
 from ..core.storage import PathLike
 from ..protos.errors import BadModel
@@ -45,6 +46,10 @@ class Oracle:
     def spent(self) -> int:
         """Evaluations charged to all callers, by every replica that shares the ledger."""
         return self._service.ledger.spent
+
+    @property
+    def registry(self) -> CollectorRegistry:
+        return self.guard.metrics.registry
 
     def add_to(self, server: grpc.Server) -> None:
         server.add_generic_rpc_handlers([self._service.handler(self.threads)])

@@ -79,10 +79,10 @@ def load(name: str, settings: ModelSettings) -> Model:
     problems += [
         f"aliases: {alias!r} is the name of an input" for alias in settings.aliases.values() if alias in inputs
     ]
-    mounts = attempt(lambda: mounting.mounts(prepared, settings))
+    mounts = None if tensors is None else attempt(lambda: mounting.mounts(prepared, settings))
     if problems or hardware is None or tensors is None or losses is None or mounts is None:
         raise BadModel(*problems)
-    # A mounted plugin may move tensors that callers cannot.
+    # A plugin can be mounted on a model that offers no tuning.
     moved = list(dict.fromkeys([*tensors, *(name for mount in mounts.values() for name in mount.offset)]))
 
     notes = list(prepared.notes)

@@ -84,7 +84,7 @@ def _stacked(start: Mount, files: Iterable[Path], prepared: Prepared, settings: 
         try:
             plugin = Plugin.load(file)
             plugin.require_version(stack[-1].version)
-            _require_fit(plugin, prepared, real_names(settings.aliases))
+            _require_fit(plugin, prepared, settings)
         except VersionMismatch as error:
             raise BadModel(f"cannot mount {file}: {error}; each must be made on the ones before it") from None
         except ZoracleError as error:
@@ -93,13 +93,14 @@ def _stacked(start: Mount, files: Iterable[Path], prepared: Prepared, settings: 
     return stack
 
 
-def _require_fit(plugin: Plugin, prepared: Prepared, real: Mapping[str, str]) -> None:
+def _require_fit(plugin: Plugin, prepared: Prepared, settings: ModelSettings) -> None:
     """A plugin comes from a caller, and its claim to a version proves nothing."""
-    graph, batch = prepared.model.graph, prepared.trial.batch()
-    shapes = {name: tuple(graph.initializers[name].const_value.shape) for name in tunable.weights(graph)}  # type: ignore[union-attr]
+    graph, batch, real = prepared.model.graph, prepared.trial.batch(), real_names(settings.aliases)
+    names = tunable.movable(graph, settings.tunable)
+    shapes = {name: tuple(graph.initializers[name].const_value.shape) for name in names}  # type: ignore[union-attr]
     for name, values in plugin.offset.items():
         if shapes.get(real.get(name, name)) != values.shape or values.dtype != torch.float32:
-            raise BadFile(f"its offset {name!r} fits no weight of the model")
+            raise BadFile(f"its offset {name!r} fits no tunable weight of the model")
         if not values.isfinite().all():
             raise BadFile(f"its offset {name!r} holds a NaN or an infinity")
     for front_end in plugin.front_ends:

@@ -94,7 +94,7 @@ class Server:
     def _serve_metrics(self, address: str, stack: contextlib.ExitStack) -> str:
         host, port = host_and_port(address, "metrics")
         try:
-            http, _ = prometheus_client.start_http_server(port, host.strip("[]"), self.oracle.guard.metrics.registry)
+            http, _ = prometheus_client.start_http_server(port, host.strip("[]"), self.oracle.registry)
         except OSError as error:
             raise InvalidArgument(f"cannot serve metrics on {address}: {error.strerror}") from None
         stack.callback(http.server_close)

@@ -61,6 +61,11 @@ def matching(graph: ir.Graph, globs: Sequence[str]) -> list[str]:
     return [name for name in names if any(matches(name, glob) for glob in globs)]
 
 
+def movable(graph: ir.Graph, globs: Sequence[str]) -> list[str]:
+    """The weights that a plugin may move: the tunable ones or, where the owner has named none, all."""
+    return matching(graph, globs) if globs else weights(graph)
+
+
 def describe(graph: ir.Graph, names: Sequence[str], facts: Survey) -> dict[str, Tunable]:
     work = {node.outputs[0]: _work(node, facts) for node in graph}
     described = {}

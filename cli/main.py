@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import accounts, benchmarks, calling, hosting, output
+from . import accounts, benchmarks, calling, hosting, output, service_benchmarks
 
 app = typer.Typer(
     help="Black-box optimisation of a hidden ONNX model, through a loss oracle.",
@@ -23,6 +23,7 @@ app.command()(calling.tune)
 app.command()(hosting.apply)
 app.add_typer(accounts.keys, name="keys")
 app.command()(accounts.usage)
+benchmarks.bench.add_typer(service_benchmarks.service, name="service")
 app.add_typer(benchmarks.bench, name="bench")
 
 

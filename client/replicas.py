@@ -65,8 +65,13 @@ class Replicas:
         self.members, self._patience = members, patience
         self._lock, self._closed = threading.Lock(), False
 
-    def call(self, attempt: Callable[[Replica], T], *, patient: bool = True, stop: Stop | None = None) -> T:
-        """Every replica gets a try, and then the pauses begin. A request's id makes its repeats free."""
+    def call(
+        self, attempt: Callable[[Replica], T], *, patient: bool = True, long: bool = False, stop: Stop | None = None
+    ) -> T:
+        """Every replica gets a try, and then the pauses begin. A request's id makes its repeats free.
+
+        A `long` call that outlasts its deadline would do so again, while a short one has met a replica that hangs.
+        """
         pauses, failed = _pauses(self._patience if patient else 0), set[Replica]()
         while True:
             replica = self._take(failed)
@@ -77,8 +82,7 @@ class Replicas:
             finally:
                 with self._lock:
                     replica.calls -= 1
-            # A query that outlasts its deadline would do so again.
-            hopeless = isinstance(error, errors.NotAnOracle) or (isinstance(error, errors.TimedOut) and patient)
+            hopeless = isinstance(error, errors.NotAnOracle) or (isinstance(error, errors.TimedOut) and long)
             if hopeless or not isinstance(error, errors.Unreachable) or (stop and stop.wait(0)):
                 raise error
             replica.resting_until = time.monotonic() + _REST_SECONDS

@@ -62,7 +62,8 @@ class OracleBackend:
 
     def weights(self) -> dict[str, torch.Tensor]:
         parts, asked = defaultdict(list), pb.ModelRequest(model=self._model.model, version=self.description.revision)
-        for reply in self._replicas.call(lambda r: list(r.stub.GetWeights(asked, self._deadline, self._metadata))):
+        call = self._replicas.call
+        for reply in call(lambda r: list(r.stub.GetWeights(asked, self._deadline, self._metadata)), long=True):
             parts[reply.name].append(codec.decode(reply.values, "a weight"))
         return {name: torch.cat(parts[name]).view(tensor.shape) for name, tensor in self.description.tunable.items()}
 
@@ -109,7 +110,7 @@ class OracleBackend:
             replica.offsets.note(offset, sent)
             return blocks
 
-        blocks = self._replicas.call(attempt, stop=request.stop)
+        blocks = self._replicas.call(attempt, long=True, stop=request.stop)
         if request.unheard and not request.charged:
             # The answer came free because a lost attempt had paid for it.
             self.meter.count(evaluations=request.query.evaluations)

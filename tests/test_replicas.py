@@ -9,11 +9,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import sqlalchemy as sa
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from services import OracleProcess, free_port, program, wait_until
+from support import relative_error
 from wire import raw
 
 from zoracle.client import connect, tune
@@ -156,6 +158,25 @@ def test_tuning_is_the_same_on_one_replica_or_three_and_whichever_are_lost(net_f
     for result, asked in runs:
         assert asked == expected
         assert result.best.held_out_loss == pytest.approx(calm.best.held_out_loss, rel=0.02, abs=1e-3)
+
+
+def test_a_replica_that_hangs_or_is_missing_is_passed_over(net_file, server, batch, monkeypatch):
+    monkeypatch.setattr("zoracle.client.transport._FREE_CALL_SECONDS", 0.5)
+    with OracleProcess(net_file, tunable="*") as frozen:
+        with connect(f"127.0.0.1:{free_port()},{frozen.address},{server.address}") as model:
+            assert len(model.loss(*batch)) == 12
+            psutil.Process(frozen.process.pid).suspend()
+            assert model.remaining is None
+        with connect(f"{frozen.address},{server.address}") as model:
+            assert len(model.loss(*batch)) == 12
+
+
+def test_a_connection_works_beside_a_data_loaders_forked_workers(server, data):
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 100, num_workers=2)
+    with connect(server.address, parallel=2) as model:
+        found = [model.differences(x, y, seeds=range(6), per_row=True) for _ in range(2) for x, y in loader]
+        expected = model.differences(*data, seeds=range(6), per_row=True)
+    assert relative_error(torch.cat(found, 1), expected.repeat(1, 2)) < 0.05
 
 
 def test_queries_are_refused_while_the_ledger_is_down(net_file, postgres, batch):

@@ -71,9 +71,9 @@ def tune(
     """
     from .. import client
 
-    checkpoint, table, picture = (out.with_name(f"{out.name}.{ending}") for ending in ("checkpoint", "csv", "png"))
+    checkpoint, table, picture = (Path(f"{out}.{ending}") for ending in ("checkpoint", "csv", "png"))
     for path in (out, table, picture):
-        output.require_writable(path, force or checkpoint.exists())
+        output.require_writable(path, force or checkpoint.exists(), [*data, *(held_out or ()), plugin])
     with client.connect(address, **connection) as model, output.training_progress() as progress:
         start = model.using(plugin) if plugin else model
         with warnings.catch_warnings():
@@ -96,7 +96,8 @@ def tune(
     tuned.plot().savefig(picture)
     output.result(_summary(tuned) | {"plugin": str(out), "curve": str(table)}, as_json)
     if tuned.status != "finished":
-        advice = "start afresh with another --method" if tuned.status == "diverged" else "run the same command to go on"
+        again = f"run the same command{' without --force' if force else ''} to go on"
+        advice = "start afresh with another --method" if tuned.status == "diverged" else again
         output.say(f"{tuned.status}{f' ({tuned.reason})' if tuned.reason else ''}; the best so far is kept: {advice}")
         raise typer.Exit(130 if tuned.status == "interrupted" else 1)
     if tuned.best == tuned.before:

@@ -80,6 +80,6 @@ def apply(
         rows = as_rows(data or [], description, DataOptions(**reading))
         return (batch.inputs for _, batch in batches(rows, torch.arange(len(rows)), description))
 
-    output.require_writable(out, force)
+    output.require_writable(out, force, [source, plugin, *(data or ())])
     oracle.apply(source, Plugin.load(plugin), out, batches=inputs if data else None, model=model)
     output.result({"out": str(out)}, as_json, f"wrote {out}")

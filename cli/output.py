@@ -6,7 +6,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,12 +48,14 @@ def _shown(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def require_writable(path: Path, force: bool) -> None:
+def require_writable(path: Path, force: bool, inputs: Iterable[str | Path | None]) -> None:
     """Before any work is done, and paid for."""
     from ..protos.errors import BadFile
 
     if path.is_dir() or not path.parent.is_dir():
         raise BadFile(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder does not exist"))
+    if path.exists() and any(given and Path(given).exists() and path.samefile(given) for given in inputs):
+        raise BadFile(f"{path} would be written, but it is one of this command's inputs; choose another --out")
     if path.exists() and not force:
         raise BadFile(f"{path} exists; choose another name, or add --force to replace it")
 

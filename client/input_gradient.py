@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from ..core.description import Description, Input
+from ..core.description import Description
 from ..core.probes import InputBasis, InputCoordinates, InputCosines, InputDirections, InputProbes
 from ..core.query import Query
 from ..core.signs import derive_seed
@@ -31,7 +31,8 @@ class InputProbing:
 
     `kind` is "cosines" (the lowest DCT frequencies) for an image of more than `count` values, "coordinates" for a
     smaller input and "directions" for a larger one; or give a `basis`, [probes, *row], of orthogonal vectors.
-    Coordinates and directions are multiplied by `units`, [*row], where values of a row differ in scale.
+    Coordinates are multiplied by `units`, [*row], where values of a row differ in scale. Where rows affect one another,
+    only directions, which differ by row, can tell their gradients apart, and they are always used.
     """
 
     kind: Kind | None = None
@@ -42,10 +43,13 @@ class InputProbing:
     units: torch.Tensor | None = None
     seed: int = 0
 
-    def probes(self, spec: Input, x: torch.Tensor, step: int) -> InputProbes:
+    def probes(self, model: Description, name: str, x: torch.Tensor, step: int) -> InputProbes:
+        spec = next(spec for spec in model.inputs if spec.name == name)
         size, layout = x[0].numel(), image_layout(replace(spec, shape=tuple(x.shape[1:])))
         kind = self.kind or ("coordinates" if size <= self.count else "cosines" if layout else "directions")
-        if self.basis is not None:
+        if not model.independent_rows:
+            kind = "directions"
+        elif self.basis is not None:
             return InputBasis(spec.name, self.basis)
         if kind == "coordinates" and self.units is not None:
             return InputBasis(spec.name, self.units.flatten().diag().view(size, *x.shape[1:]))
@@ -55,16 +59,16 @@ class InputProbing:
             return InputDirections(spec.name, [derive_seed(self.seed, f"{step}/{n}") for n in range(self.count)])
         if kind != "cosines":
             raise InvalidArgument(f"probes of kind {kind!r} do not exist; use coordinates, directions or cosines")
-        axes = dict(zip(layout or "s" * (x.ndim - 1), x.shape[1:], strict=True))
-        side = max(1, int((self.count / axes.get("c", 1)) ** (1 / (x.ndim - 1 - ("c" in axes))) + 1e-9))
         names = layout or "s" * (x.ndim - 1)
+        axes = dict(zip(names, x.shape[1:], strict=True))
+        side = max(1, int((self.count / axes.get("c", 1)) ** (1 / (x.ndim - 1 - ("c" in axes))) + 1e-9))
         return InputCosines(
             spec.name, [n if a == "c" else min(n, side) for a, n in zip(names, x.shape[1:], strict=True)]
         )
 
-    def evaluations(self, spec: Input, x: torch.Tensor) -> int:
+    def evaluations(self, model: Description, name: str, x: torch.Tensor) -> int:
         """The most that one `backward()` costs for each row, beside the calibration."""
-        return len(self.probes(spec, x, 0)) * (1 if self.central is False else 2)
+        return len(self.probes(model, name, x, 0)) * (1 if self.central is False else 2)
 
 
 CALIBRATION_EVALUATIONS = len(_LADDER) * _CALIBRATION_ROWS * (2 * _CALIBRATION_PROBES + 1)
@@ -78,21 +82,26 @@ def calibrated(settings: InputProbing, model: "RemoteModel", query: Query, name:
     """
     if settings.mu is not None:
         return replace(settings, central=bool(settings.central))
-    x, spec = query.inputs[name].detach().float(), _spec(model.description, name)
-    plain = x.ndim == 2 and len(x) > 1 and settings.basis is None and x.shape[1] <= settings.count
-    if plain and settings.units is None and settings.kind in (None, "coordinates"):
+    x = query.inputs[name].detach().float()
+    if x.ndim == 2 and len(x) > 1 and isinstance(settings.probes(model.description, name, x, 0), InputCoordinates):
         # The columns of a table have units of their own.
         spread = x.std(0)
         settings = replace(settings, units=spread.where(spread > 0, spread.max() or 1.0))
-    probes = settings.probes(spec, x, 0)
+    probes = settings.probes(model.description, name, x, 0)
     some = torch.linspace(0, len(probes) - 1, min(len(probes), _CALIBRATION_PROBES)).long().tolist()
     vectors = torch.cat([probes.vectors(slice(n, n + 1), x[:1])[:, 0] for n in some])
     unit = 1.0 if settings.units is not None else float(x.std(correction=0) or 1.0) / float(vectors.abs().max() or 1.0)
 
+    # Batch statistics would cancel a vector that is the same for every row.
+    along = (
+        replace(probes, seeds=probes.seeds[: len(some)])
+        if isinstance(probes, InputDirections)
+        else InputBasis(name, vectors)
+    )
     rows = slice(_CALIBRATION_ROWS)
     inputs = {key: value[rows].detach() for key, value in query.inputs.items()}
     targets = None if query.targets is None else query.targets[rows]
-    trial = Query(inputs, targets, query.loss, probes=InputBasis(name, vectors), central=True, per_row=True)
+    trial = Query(inputs, targets, query.loss, probes=along, central=True, per_row=True)
     agreement: dict[float, float] = {}
     slopes = ((size, model.ask(replace(trial, mu=size * unit)).across().double() / size) for size in _LADDER)
     for (size, near), (larger, far) in itertools.pairwise(slopes):
@@ -126,15 +135,13 @@ class InputGradient:
 
     def estimate(self, model: "RemoteModel", query: Query, name: str, weights: torch.Tensor) -> torch.Tensor:
         """The gradient of Σ weights[row] · loss[row] with respect to the input `name`."""
-        x, spec = query.inputs[name], _spec(model.description, name)
+        x = query.inputs[name]
         if (key := (name, x.shape[1:])) not in self._settings:
             self._settings[key] = calibrated(self._asked, model, query, name)
         settings, independent = self._settings[key], model.description.independent_rows
         mu, central = settings.mu, bool(settings.central)
         assert mu is not None
-        # Where rows affect one another, only directions that differ by row can tell their gradients apart.
-        settings = settings if independent else replace(settings, kind="directions", basis=None)
-        probes = settings.probes(spec, x, next(self._steps))
+        probes = settings.probes(model.description, name, x, next(self._steps))
         asked = replace(query, want_losses=False, probes=probes, mu=mu, central=central, per_row=True)
         slopes = model.ask(asked).across() / (mu * (1 + central)) * weights
         if not slopes.isfinite().all():
@@ -179,7 +186,3 @@ class _Probed(torch.autograd.Function):
             None,
             *(model.gradient.estimate(model, query, n, weights) if needed[n] else None for n in inputs),
         )
-
-
-def _spec(model: Description, name: str) -> Input:
-    return next(spec for spec in model.inputs if spec.name == name)

@@ -19,7 +19,7 @@ _BATCH_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Score:
-    """`accuracy` is a fraction; None where there are no labels to be right about."""
+    """`accuracy` is a fraction; None where the data or the oracle gives no labels."""
 
     loss: float
     accuracy: float | None
@@ -46,7 +46,7 @@ def score(
     model: RemoteModel, rows: Rows, indices: torch.Tensor, loss: str, progress: Callable[[int, int], None] | None = None
 ) -> Score:
     losses, right, done = torch.zeros(len(indices), dtype=torch.float64), [], 0
-    classifies = model.description.classes > 0
+    classifies = model.description.classes > 0 and "labels" in model.description.queries
     for places, (inputs, targets) in batches(rows, indices, model.description):
         answer = model.ask(Query(inputs, targets, loss, want_losses=True, want_labels=classifies))
         assert answer.losses is not None and targets is not None

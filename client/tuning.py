@@ -1,6 +1,7 @@
 """`tune`: from a model, data and a budget to a plugin."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -38,8 +39,9 @@ def tune(
     that says so. To go on, call again with the same arguments: with the same `checkpoint` file, or with the result as
     `resume`. A larger budget then extends the run. `resume=False` starts afresh, and replaces the checkpoint.
     """
-    if not 0 <= seed < 1 << 64 or (budget is not None and budget < 1):
+    if not 0 <= seed < 1 << 64 or (budget is not None and not 1 <= budget < math.inf):
         raise InvalidArgument("the budget must be at least 1, and the seed from 0 to 2**64 - 1")
+    budget, seed = budget and int(budget), int(seed)  # as in budget=2e6
     if model.offset.sizes or len(model.fronts) != len(model.plugin.front_ends if model.plugin else ()):
         raise InvalidArgument("tune starts from a model or from `model.using(plugin)`, not from another view")
     description = model.description

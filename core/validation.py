@@ -190,6 +190,7 @@ def _labels(targets: torch.Tensor, classes: int) -> torch.Tensor:
 
 
 def _indices(indices: torch.Tensor, size: int, name: str) -> torch.Tensor:
+    indices = torch.as_tensor(indices)
     if indices.ndim != 1:
         raise WrongShape(f"the coordinates of {name!r} have shape {list(indices.shape)}; give a list of flat indices")
     if len(indices) and (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool):

@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import functools
 import platform
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -15,6 +16,8 @@ import torch
 from ..protos.errors import BadModel
 
 T = TypeVar("T")
+
+DEVICES = r"^(auto|cpu|cuda(:\d{1,2})?)$"
 
 # Beyond these a larger stack is no faster: on a CPU it leaves the cache, and a GPU is already full.
 _CPU_TENSOR_BYTES = 8 << 20
@@ -34,6 +37,8 @@ class Hardware:
     @staticmethod
     def choose(asked: str, memory: int | None) -> "Hardware":
         """`asked` is auto, cpu, cuda or cuda:N. Only auto may settle for the CPU."""
+        if not re.fullmatch(DEVICES, asked):
+            raise BadModel(f"device is {asked!r}; use auto, cpu, cuda or cuda:N")
         if asked == "auto":
             asked = "cuda" if torch.cuda.is_available() else "cpu"
         if asked == "cpu":
@@ -95,11 +100,16 @@ def _keep_freed_memory() -> None:
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
     """TF32 rounds far more than a probe moves. The switches belong to the process, so they are put back."""
-    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
-    torch.backends.cudnn.allow_tf32 = False
-    torch.set_float32_matmul_precision("highest")
+    # torch has an old and a new set of switches, and reading an old one fails if the two disagree.
+    cudnn: Any = torch.backends.cudnn
+    matmul, kinds = torch.backends.cuda.matmul, (cudnn.conv, cudnn.rnn)
+    before, products = [kind.fp32_precision for kind in kinds], matmul.fp32_precision == "tf32"
+    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    for kind in kinds:
+        kind.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = convolutions
-        torch.set_float32_matmul_precision(products)
+        cudnn.allow_tf32, matmul.allow_tf32 = before[0] == "tf32", products
+        for kind, precision in zip(kinds, before, strict=True):
+            kind.fp32_precision = precision

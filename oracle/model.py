@@ -150,7 +150,7 @@ def _difference_engine(
     carry: torch.dtype = hardware.fast_dtype if settings.precision == "auto" else getattr(torch, settings.precision)
     try:
         program = translate(prepared.model, names, prepared.survey, hardware.device)
-        engine = DifferenceEngine(program, batch, hardware, carry, settings.compile)
+        engine = DifferenceEngine(program, batch, general, hardware, carry, settings.compile)
         output = engine.run(batch, {}).output.cpu()
     except Unsupported:
         raise

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, Fi
 from ..core.losses import OutputKind
 from ..core.storage import PathLike
 from ..protos.errors import BadModel
+from .hardware import DEVICES
 
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float | Path) else value)
 _AsText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
@@ -64,7 +65,7 @@ class ModelSettings(_Strict):
     loss: str | None = None
     losses: dict[str, str | Callable[..., Any]] = {}
 
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")] = "auto"
+    device: Annotated[str, Field(pattern=DEVICES)] = "auto"
     path: Literal["auto", "difference", "general"] = "auto"
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     compile: Literal["auto", "always", "never"] = "auto"

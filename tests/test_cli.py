@@ -97,7 +97,10 @@ def test_each_failure_is_one_line_and_costs_and_overwrites_nothing(zoracle, net_
         ([*tune, "--out", taken], "--force"),
         ([*tune, "--out", tmp_path / "no" / "plugin"], "folder"),
         ([*tune, "--out", tmp_path / "plugin", "--budget", 5], "too few"),
-        (["apply", net_file, taken, "--out", net_file], "--force"),
+        (["apply", net_file, taken, "--out", net_file, "--force"], "inputs"),
+        (["tune", server.address, "--data", taken, "--out", taken, "--force"], "inputs"),
+        ([*tune, "--out", "."], "folder"),
+        (["bench", "speed", "--device", "gpu"], "cuda"),
     ]:
         status, out, error = zoracle(*arguments)
         assert (status, out, error.count("\n")) == (1, "", 1) and cause in error, arguments

@@ -1,18 +1,18 @@
 """Whole networks, fresh and trained, exported and served, against one float64 pass for each probe."""
 
 import functools
+import os
 
 import pytest
 import torch
-import torch._inductor.config
 import torch.nn.functional as F
-from support import coordinate_moves, exact_differences, relative_error, seeded, write_graph
+from support import coordinate_moves, exact_differences, relative_error, seeded, serve_process, write_graph
 from torch import nn
 
 from zoracle.bench.demos import digits
 from zoracle.bench.networks import ResNet
 from zoracle.client import connect, export
-from zoracle.oracle import check, serve
+from zoracle.oracle import check, hardware, serve
 from zoracle.oracle.difference import kernels
 
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
@@ -168,16 +168,17 @@ def test_a_model_that_16_bits_fail_is_carried_in_float32(tmp_path):
     torch.testing.assert_close(*results)
 
 
-def test_a_machine_without_a_compiler_still_answers(folder, monkeypatch, caplog):
+def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
     _, file, x, y, coordinates = network("mlp", False, folder)
-    monkeypatch.setattr(torch._inductor.config.cpp, "cxx", ("no-such-compiler",))
-    monkeypatch.setattr(torch._inductor.config, "force_disable_caches", True)
+    environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    arguments = file, "--tunable", "*", "--compile", "always", "--precision", "float32", "--device", "cpu"
     with (
-        serve(file, tunable="*", compile="always", precision="float32", device="cpu") as s,
-        connect(s.address) as model,
+        (tmp_path / "log").open("w") as log,
+        serve_process(*arguments, env=environment, stderr=log) as (_, address),
+        connect(address) as model,
     ):
         assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("mlp", False, folder, 5e-3)) < 1e-3
-    assert "running without torch.compile" in caplog.text
+    assert (tmp_path / "log").read_text().count("running without torch.compile") == 1
 
 
 def test_a_small_job_does_not_wait_for_the_compiler(folder, monkeypatch):
@@ -212,3 +213,47 @@ def test_asking_for_cuda_without_a_gpu_is_an_error(net_file):
     (problem,) = check(net_file, device="cuda").problems
     assert "cuda" in problem and "0 GPUs" in problem
     assert check(net_file).models[0].description.device == "cpu"
+
+
+def both_paths(folder, nodes, **weights):
+    """The served model's description and differences by default, and those of the general path."""
+    w0, x = seeded(lambda: (torch.randn(4, 6), torch.randn(16, 4)))
+    text = f"g (float[N, 4] x) => (float[N, 6] y) {{ h = MatMul(x, w0) {nodes} y = Add(z, h) }}"
+    file, results = write_graph(folder / "m.onnx", text, {"w0": w0, **weights}), []
+    for path in ("general", "auto"):
+        with serve(file, tunable="*", path=path) as server, connect(server.address) as model:
+            results.append(asked(model, x, torch.arange(16) % 6, {"w0": range(24)}, 0.3))
+    return model.description, results[1], results[0].double()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constant", "path"),
+    [
+        ("m = ReduceMean(h, a) c = Greater(h, m) s = Where(c, h, k) z = Softmax(s)", -1e9, "general"),
+        ("c = Greater(h, k) r = Sqrt(h) z = Where(c, r, k)", 0.0, "general"),
+        ("s = Add(h, k) z = Softmax(s)", -3.4e38, "difference"),
+        ("m = Mul(h, k) e = Exp(m) s = Add(e, k) z = Reciprocal(s)", 100.0, "difference"),
+    ],
+    ids=["moving mask", "masked NaN", "all masked", "through infinity"],
+)
+def test_masks_and_infinities_give_what_real_passes_give(nodes, constant, path, tmp_path):
+    about, found, passes = both_paths(tmp_path, nodes, k=torch.tensor(constant), a=torch.tensor([1]))
+    assert about.path == path and relative_error(found, passes) < 1e-4
+
+
+def test_rows_that_only_an_offset_would_mix_count_as_mixed(tmp_path):
+    about, _, _ = both_paths(
+        tmp_path, "m = ReduceMean(h, a) z = Mul(m, gate)", gate=torch.zeros(6), a=torch.tensor([0])
+    )
+    assert not about.independent_rows
+
+
+def test_tf32_is_off_while_computing_and_the_process_gets_its_switches_back():
+    convolutions, products = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    products.fp32_precision = "tf32"
+    try:
+        with hardware._without_tf32():
+            assert (convolutions.fp32_precision, products.fp32_precision) == ("ieee", "ieee")
+        assert (convolutions.fp32_precision, products.fp32_precision) == ("tf32", "tf32")
+    finally:
+        products.allow_tf32 = False

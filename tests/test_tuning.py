@@ -287,3 +287,31 @@ def test_the_result_draws_itself(fresh):
         tuned = tune(model, copy.deepcopy(TRAIN), budget=10_000)
     assert tuned._repr_png_().startswith(b"\x89PNG")
     assert tuned.plot().axes[1].lines[0].get_ydata()[-1] == tuned.history[-1].held_out_accuracy
+
+
+def test_the_plugin_includes_an_offset_that_the_run_started_from(fresh):
+    with served(fresh, tunable="*") as model:
+        start = model.at(tune(model, TRAIN, budget=3e4).plugin.offset)
+        tuned = tune(start, TRAIN, budget=np.int64(20_000), seed=np.int64(1), held_out=TEST)
+        assert evaluate(model.using(tuned.plugin), TEST).loss == pytest.approx(tuned.best.held_out_loss, rel=1e-4)
+
+
+def test_the_default_keeps_to_the_owners_limits(fresh):
+    with served(fresh, tunable="*", queries=["losses"], limits={"offset": 0.01, "weight_probe": 1e-3}) as model:
+        tuned = tune(model, TRAIN, budget=60_000)
+    assert tuned.status == "finished" and tuned.best.held_out_accuracy is None
+    assert float(tuned.plugin.offset["w"].abs().max()) == pytest.approx(0.01, rel=1e-4)
+
+
+def test_a_refusal_half_way_keeps_the_work(fresh):
+    with served(fresh, tunable="*", limits={"offset": 0.3}) as model, pytest.warns(match="failed"):
+        tuned = tune(model, TRAIN, budget=40_000, method="mezo")
+    assert tuned.status == "failed" and "limit" in tuned.reason and tuned.history[-1].step > 0
+
+
+def test_a_front_end_keeps_to_the_budget_where_rows_affect_one_another(tmp_path):
+    text = """g (float[N, 64] x) => (float[N, 10] y) { a = Constant<value_ints = [0]>()
+        m = ReduceMean(x, a) c = Sub(x, m) y = MatMul(c, w) }"""
+    with served(write_graph(tmp_path / "m.onnx", text, {"w": seeded(lambda: torch.randn(64, 10))})) as model:
+        tuned = tune(model, TRAIN, budget=20_000)
+        assert model.spent == tuned.evaluations <= 20_000 and tuned.history[-1].held_out_loss is not None

@@ -84,6 +84,12 @@ class _OffsetLearner:
         assert batch.targets is not None
         return estimator.estimate(model.objective(batch.inputs, batch.targets, loss=self.setting.loss))
 
+    def take_step(self, factor: float) -> None:
+        scheduled_step(self.optimiser, factor)
+        limit = self.setting.model.description.limits.offset * (1 - 1e-6)  # float32 must not round past it
+        for parameter in self.offset.values():
+            parameter.detach().clamp_(-limit, limit)
+
     def view(self, model: RemoteModel) -> RemoteModel:
         return model.at(self.offset)
 
@@ -118,7 +124,8 @@ class _SparseAdam(_OffsetLearner):
         self.default_steps = max(1, budget // self.step_cost)
         # Small weights meet large inputs, so a probe must stay well below them.
         matrices = [model.scales[name] for name, tensor in model.tunable.items() if len(tensor.shape) > 1]
-        self._mu, self._asked_rate = method.mu or max(1e-9, min([5e-3, *(s / 4 for s in matrices)])), method.rate
+        largest = min([5e-3, model.limits.weight_probe, *(scale / 4 for scale in matrices)])
+        self._mu, self._asked_rate = method.mu or max(1e-9, largest), method.rate
         self._rate = torch.tensor(method.rate or self._TUNING_RATE, dtype=torch.float64)
         self.optimiser = torch.optim.Adam(
             [{"params": [self.offset[n]], "lr": scale} for n, scale in model.scales.items()]
@@ -133,7 +140,7 @@ class _SparseAdam(_OffsetLearner):
         return self.estimate(model, batch, step, self._mu)
 
     def update(self, step: int, steps: int) -> None:
-        scheduled_step(self.optimiser, float(self._rate) * cosine(step, steps, 0.05))
+        self.take_step(float(self._rate) * cosine(step, steps, 0.05))
 
     def state(self) -> dict[str, torch.Tensor]:
         return super().state() | {"rate": self._rate}
@@ -192,7 +199,7 @@ class _DeepZero(_OffsetLearner):
         for name, weight in (self._weights or {}).items():
             if (gradient := self.offset[name].grad) is not None:
                 gradient.add_(weight, alpha=self._method.weight_decay)
-        scheduled_step(self.optimiser, cosine(step, steps, 3 / 50))
+        self.take_step(cosine(step, steps, 3 / 50))
         self._active_set.fill_((step + 1) * self._ACTIVE_SETS // steps)
 
     def state(self) -> dict[str, torch.Tensor]:

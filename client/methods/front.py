@@ -54,6 +54,8 @@ class _FrontLearner:
         self._sample = setting.sample(_SAMPLE_ROWS)
         self._example = self._sample.inputs[self._spec.name].float()
         self._module = _module(method.front, self._spec, self._example)
+        if isinstance(method.front, nn.Module):
+            self.plugin(self.values())  # a module that cannot be exported must fail before anything is spent
         rate = method.rate or (0.05 if isinstance(method.front, str) else 1e-3)
         self._optimiser = torch.optim.Adam(self._module.parameters(), rate)
         # About 200 steps if the budget allows, and larger batches rather than more.
@@ -64,7 +66,7 @@ class _FrontLearner:
     @property
     def _passes(self) -> int:
         """A server that cannot expand probes is asked for the unprobed pass a second time."""
-        return self._probing.evaluations(self._spec, self._example) + 2
+        return self._probing.evaluations(self._setting.model.description, self._spec.name, self._example) + 2
 
     @property
     def step_cost(self) -> int:

@@ -13,7 +13,7 @@ from .progress import Plan, Point
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Status = Literal["finished", "interrupted", "out of budget", "server lost", "diverged"]
+Status = Literal["finished", "interrupted", "out of budget", "server lost", "diverged", "failed"]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from ...core import storage
 from ...core.plugin import Plugin
 from ...core.storage import PathLike
-from ...protos.errors import BadFile, BudgetExhausted, NotFinite, Unreachable, VersionMismatch
+from ...protos.errors import BadFile, BudgetExhausted, NotFinite, Unreachable, VersionMismatch, ZoracleError
 from ..backend import Tag
 from ..model import RemoteModel
 from ..scoring import Score, score
@@ -31,6 +31,7 @@ _STOPS: dict[type[BaseException], Status] = {
     KeyboardInterrupt: "interrupted",
     BudgetExhausted: "out of budget",
     Unreachable: "server lost",
+    ZoracleError: "failed",
 }
 
 
@@ -72,6 +73,8 @@ class Run:
                     report(progress)
         except tuple(_STOPS) as error:
             status, reason = next(_STOPS[kind] for kind in _STOPS if isinstance(error, kind)), str(error)
+            if status == "failed" and len(self._history) < 2:
+                raise  # there is no work to keep
         except _Diverged as error:
             status, reason = "diverged", str(error)
         finally:
@@ -196,6 +199,7 @@ class Run:
 
     def _plugin(self) -> Plugin:
         earlier = self._model.plugin or Plugin(self._model.description.version)
+        earlier = replace(earlier, offset=self._model.offset.dense)  # with what `model.at` added
         return earlier.then(self._learner.plugin(self._best_values)) if self._best_step else earlier
 
 

@@ -2,25 +2,35 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 
 from ...core.probes import Probes
-from ..engine import Group, Scorer, Tensors
+from ..engine import Engine, Group, Pass, Scorer, Tensors
 from ..hardware import Hardware
 from . import base
 from .change import Change, widened
 from .kernels import Compile, Kernels, rule_for
 from .precision import Precision
-from .program import Program
+from .program import Program, Unsupported
 from .route import route
+
+_LARGEST_JUMP = 1e3
 
 
 class DifferenceEngine:
     def __init__(
-        self, program: Program, trial: Tensors, hardware: Hardware, carry: torch.dtype, compile: Compile
+        self,
+        program: Program,
+        trial: Tensors,
+        general: Engine,
+        hardware: Hardware,
+        carry: torch.dtype,
+        compile: Compile,
     ) -> None:
-        """`trial` is any batch: it shows which values are floats."""
+        """`trial` is any batch: it shows which values are floats. `general` answers what the rules cannot."""
+        self._general = general
         self.program, self.hardware, self.device = program, hardware, hardware.device
         self.precision, self.kernels = Precision(carry), Kernels(compile)
         self.route = functools.lru_cache(4096)(functools.partial(route, program))
@@ -28,9 +38,12 @@ class DifferenceEngine:
         values = base.run(program, trial, {}, {}).values
         if any(value.is_floating_point() and value.dtype != torch.float32 for value in values.values()):
             raise NotImplementedError("it computes in another float type than float32")
-        sources = [name for name, value in {**program.constants, **trial}.items() if value.is_floating_point()]
-        nodes = program.moved_by(sources)
+        nodes = program.moved_by([*program.tunable, *(name for name, x in trial.items() if x.is_floating_point())])
         discrete = {node.output for node in nodes if not values[node.output].is_floating_point()}
+        switched = [name for node in nodes if node.op == "Where" and node.inputs[0] in discrete for name in node.inputs]
+        # D would be the jump over μ, and what it jumped from or to would be lost in its rounding.
+        if not all(values[name].float().abs().max() < _LARGEST_JUMP for name in switched):
+            raise Unsupported("the data switches values to a huge or infinite one, as a moving mask does")
         reading = [n for n in nodes if rule_for(n.op, not discrete.isdisjoint((*n.inputs, n.output))).reads_base]
         kept = {name for node in reading for name in node.inputs}
         self._done = base.last_uses(program, kept)
@@ -38,12 +51,17 @@ class DifferenceEngine:
         self.kept_per_row = sum(values[name].numel() for name in kept - program.constants.keys()) // rows
 
     def run(self, inputs: Tensors, offset: Tensors, probes: Probes | None = None) -> "DifferencePass":
-        return DifferencePass(self, base.run(self.program, inputs, offset, self._done))
+        @functools.cache
+        def by_passes() -> Pass:
+            there = ({name: x.to(self._general.device) for name, x in given.items()} for given in (inputs, offset))
+            return self._general.run(next(there), next(there), probes)
+
+        return DifferencePass(self, base.run(self.program, inputs, offset, self._done), by_passes)
 
 
 class DifferencePass:
-    def __init__(self, engine: DifferenceEngine, computed: base.Base) -> None:
-        self._engine, self._base = engine, computed
+    def __init__(self, engine: DifferenceEngine, computed: base.Base, by_passes: Callable[[], Pass]) -> None:
+        self._engine, self._base, self._by_passes = engine, computed, by_passes
         self.output = computed.values[engine.program.output]
 
     def stack(self, group: Group) -> int:
@@ -69,7 +87,12 @@ class DifferencePass:
             len(self.output).bit_length(),
             scorer.kind,
         )
-        return self._engine.precision.differences(kind, probes, walk)
+        found = self._engine.precision.differences(kind, probes, walk)
+        if found.isfinite().all() or not self.output.isfinite().all():
+            return found
+        # A model can pass through an infinity and come back, as 1/(1 + exp(x)) does. A difference cannot.
+        here = Scorer(lambda probed: scorer.differences(probed.to(self.output.device)), scorer.kind)
+        return self._by_passes().differences(group, probes, mu, here)
 
     def _walk(
         self, group: Group, probes: slice, size: float, mu: torch.Tensor, carry: torch.dtype, peaks: list[float] | None

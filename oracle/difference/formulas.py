@@ -8,6 +8,7 @@ import torch
 from .windows import Windows, greatest
 
 Tensor = torch.Tensor
+_MASKED = 1e8
 
 
 def relu(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
@@ -68,10 +69,15 @@ def _expm1(step: Tensor) -> Tensor:
     return 2 * half / (1 - half)
 
 
+def _unless_masked(x: Tensor, d: Tensor) -> Tensor:
+    """In the model's own arithmetic, a score that had a huge mask added has lost whatever a probe does to it."""
+    return torch.where(x < -_MASKED, 0, d)
+
+
 def _softmax_terms(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     """p, the steps μd less a constant, and p·expm1 of those. The constant keeps the terms from overflowing."""
     log_p = x.log_softmax(axis)
-    p, step = log_p.exp(), mu * d
+    p, step = log_p.exp(), mu * _unless_masked(x, d)
     step = step - ((log_p + step).amax(axis, True) - log_p.amax(axis, True))
     return p, step, torch.where(step < 1, p * _expm1(step), (log_p + step).exp() - p)
 

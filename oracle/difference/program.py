@@ -37,6 +37,7 @@ class Program:
 
     nodes: tuple[Node, ...]
     constants: Mapping[str, torch.Tensor]
+    tunable: tuple[str, ...]
     output: str
 
     def moved_by(self, sources: Collection[str], *, still_too: bool = False) -> list[Node]:
@@ -69,7 +70,7 @@ def translate(model: ir.Model, tunable: Collection[str], survey: Survey, device:
             needed.update(step.inputs, (name for _, name in step.late))
             nodes.append(step)
     constants = {name: value for name, value in builder.constants.items() if name in needed or name in tunable}
-    program = Program(tuple(reversed(nodes)), constants, output)
+    program = Program(tuple(reversed(nodes)), constants, tuple(tunable), output)
 
     sources = [*tunable, *map(name_of, model.graph.inputs)]
     moving = {*sources, *(step.output for step in program.moved_by(sources))}

@@ -41,12 +41,11 @@ class GeneralEngine:
         staged = bool(offset) or isinstance(probes, WeightProbes)
         stages, values = (self.stages, {**inputs, **self.weights}) if staged else (self._whole, dict(inputs))
         values |= {name: values[name] + delta for name, delta in offset.items()}
-        growth = max(x[0].numel() * self.survey.rows / self.survey.size(name) for name, x in inputs.items())
         for number, stage in enumerate(stages):
             values |= stage.session(values)
             if probes is None:
                 values = _still_needed(values, stages[number + 1 :], self.output)
-        return GeneralPass(self, stages, values, growth)
+        return GeneralPass(self, stages, values, self.survey.growth(inputs))
 
 
 class GeneralPass:

@@ -58,9 +58,12 @@ class Session:
             )
         for name in self.outputs:
             binding.bind_output(name, kind, number)
+        options = ort.RunOptions()
         if kind == "cuda":
+            # Each session has an arena of its own, and a graph may be cut into hundreds.
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{number}")
             torch.cuda.synchronize(self._device)  # the runtime has streams of its own
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, options)
         binding.synchronize_outputs()
         results = zip(self.outputs, binding.get_outputs(), strict=True)
         return {name: made for name, value in results if (made := _to_torch(value)) is not None}

@@ -32,6 +32,10 @@ class Survey:
     independent_rows: bool
     repeatable: bool
 
+    def growth(self, inputs: Mapping[str, torch.Tensor]) -> float:
+        """How many times larger these rows are than those surveyed, where inputs have free dimensions."""
+        return max(x[0].numel() * self.rows / self.size(name) for name, x in inputs.items())
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self.values[name].shape if name in self.values else ()
 
@@ -62,15 +66,19 @@ def survey(model: ir.Model, trial: Trial) -> Survey:
 
     repeatable = all(agree(value, first[name], 1e-6) for name, value in run(batch).items())
     independent = rows == 1 or (repeatable and not mixes_rows(graph))  # a row that is run alone has no neighbours
+    pooled: set[str] = set()
     if not trial.fixed_rows:
         fewer = run({name: x[: rows - 1] for name, x in batch.items()})
         by_row = {name for name in by_row if fewer[name].shape == (rows - 1, *first[name].shape[1:])}
         # Another batch size may round another way, and in an int8 model that can be a whole step.
         independent = independent and all(agree(fewer[name], first[name][:-1], 0.05) for name in by_row)
+        pooled = {name for name in from_data if fewer[name].shape == first[name].shape}
         del fewer
     if rows > 1 and independent:
         among_others = run(trial.around(batch, 1))
         compared = [name_of(graph.outputs[0])] if trial.fixed_rows else by_row
         independent = all(agree(among_others[name][1], first[name][1], 1e-5) for name in compared)
+        # A value that pools the rows may be multiplied by a weight that is 0 now, and that an offset moves.
+        independent = independent and all(agree(among_others[name], first[name], 1e-5) for name in pooled)
     largest = max(math.ceil(first[name].numel() / rows) for name in from_data)
     return Survey(rows, facts, frozenset(by_row), max(1, largest), independent, repeatable)

@@ -98,10 +98,11 @@ class Service:
             raise errors.TooLarge("the answer may not fit in one message; use Query")
         plan = planning.plan(seen.model, query, seen.mount)
         work = _work(plan, seen.model.offsets.find(query.offset, caller.key))
-        charge = self.ledger.charge(order)
+        ledger = self.ledger
+        charge = ledger.charge(order)
         call.charged, answered = charge.evaluations, 0
-        yield pb.QueryReply(charged=charge.evaluations)
         try:
+            yield pb.QueryReply(charged=charge.evaluations)
             for block in replies.messages(
                 self._turns.shared(work, call.who, plan.engine.hardware, call.context.is_active)
             ):
@@ -112,6 +113,8 @@ class Service:
                 call.charged -= refund
                 yield pb.QueryReply(charged=-refund)
             raise
+        finally:
+            ledger.end(charge)
 
     def _read(self, messages: Messages, call: Call, caller: Caller) -> tuple[View, Query, Order]:
         def receiving(size: int) -> None:

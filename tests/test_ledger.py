@@ -71,9 +71,20 @@ def test_the_oracles_budget_spans_keys_and_counts_what_came_before_it(database, 
 
 def test_repeats_are_free_a_few_times_even_with_nothing_left(keys, book):
     keys.create("ann", ["m"], budget=20)
-    assert [book.charge(Order("ann", "m", 10, b"r")).evaluations for _ in range(8)] == [10, 0, 0, 0, 10, 0, 0, 0]
+    charged = []
+    for _ in range(8):
+        book.end(charge := book.charge(Order("ann", "m", 10, b"r")))
+        charged.append(charge.evaluations)
+    assert charged == [10, 0, 0, 0, 10, 0, 0, 0]
     with pytest.raises(BudgetExhausted):
         book.charge(Order("ann", "m", 10, b"r"))
+
+
+def test_repeats_count_while_they_run_but_not_if_their_oracle_dies(database, keys, book):
+    keys.create("ann", ["m"])
+    order = Order("ann", "m", 10, b"r")
+    assert [Ledger(database).charge(order).evaluations for _ in range(20)] == [10, *[0] * 19]
+    assert [book.charge(order).evaluations for _ in range(5)] == [0, 0, 0, 10, 0]
 
 
 def test_racing_repeats_are_charged_once(ledger, keys):

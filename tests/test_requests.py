@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from services import wait_until
 from support import coordinate_moves, exact_differences, relative_error, served, write_graph
 from wire import ask, outcome, raw, request
 
@@ -109,6 +110,16 @@ def test_a_repeat_is_free_only_with_the_same_id_and_content_and_only_a_few_times
         assert [charged() for _ in range(6)] == [12, 0, 0, 0, 12, 0]
         changes = [{"request_id": "s"}, {"loss": "margin"}, {"offset": {"steps": {"seeds": [1]}, "sizes": [1]}}]
         assert [charged(**change) for change in [*changes, {"request_id": ""}, {"request_id": ""}]] == [12] * 5
+
+
+def test_cancelling_repeats_does_not_make_them_endless(net_file, batch):
+    with serve(net_file, tunable="*") as server, raw(server.address) as stub:
+        message, charged = request(stub, *batch, coordinates={"6.bias": [0] * 100_000}, request_id="r"), []
+        for _ in range(6):
+            charged.append(next(call := stub.Query(iter([message]))).charged // 1_200_000)
+            call.cancel()
+            wait_until(lambda: server.oracle.registry.get_sample_value("zoracle_calls_in_progress") == 0)
+    assert charged == [1, 0, 0, 0, 1, 0]
 
 
 def test_a_quick_query_refuses_an_answer_that_needs_a_stream(server, batch):

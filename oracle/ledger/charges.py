@@ -1,13 +1,15 @@
 """Charging queries: atomically, durably, and once however often one is retried."""
 
 import contextlib
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from ...protos.errors import BudgetExhausted, NotPermitted
+from ...protos.errors import BudgetExhausted, LedgerDown, NotPermitted
 from .database import Database
 from .periods import balance, moment
 from .tables import ACCOUNTS, ANYONE, CHARGES, FORMAT
@@ -43,13 +45,14 @@ class Order:
 
 @dataclass(frozen=True)
 class Charge:
-    """What a query took: nothing, for a free repeat."""
+    """What a query took. For a free repeat that is nothing, and `id` is that of the charge that it repeats."""
 
-    evaluations: int = 0
-    id: int | None = None
-    key: str = ANYONE
-    model: str = ""
+    evaluations: int
+    id: int
+    key: str
+    model: str
     renews: int | None = None
+    repeat: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,15 @@ class Ledger:
     """`budget` is the oracle's own, over all keys and models, for as long as the database lasts.
 
     A repeat is free so that a lost answer is not paid for twice. Beyond `free_repeats`, it would be free work.
+    A repeat is recorded when it ends, so those that a crash of the oracle cuts short do not count against the caller.
     """
 
     database: Database
     budget: int | None = None
     free_repeats: int = 3
     clock: Callable[[], float] = time.time
+    _repeating: Counter[int] = field(default_factory=Counter, init=False)
+    _repeats_lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     @property
     def spent(self) -> int:
@@ -83,15 +89,25 @@ class Ledger:
         return min((n for n in (balance(account, int(self.clock()))[0], shared) if n is not None), default=None)
 
     def charge(self, order: Order) -> Charge:
-        """Take all of a query's cost or none."""
+        """Take all of a query's cost or none. Call `end` when the work is over, however it went."""
         while True:
             try:
                 return self._take(order)
             except sa.exc.IntegrityError:
                 if order.receipt is None:
                     raise
-                if self._repeat_is_free(order.receipt):
-                    return Charge()
+                if (earlier := self._free_repeat(order.receipt)) is not None:
+                    return Charge(0, earlier, order.key, order.model, repeat=True)
+
+    def end(self, charge: Charge) -> None:
+        if charge.repeat:
+            counted = CHARGES.update().where(CHARGES.c.id == charge.id).values(repeats=CHARGES.c.repeats + 1)
+            with self._repeats_lock:
+                self._repeating.subtract([charge.id])
+                if not self._repeating[charge.id]:
+                    del self._repeating[charge.id]
+                with contextlib.suppress(LedgerDown), self.database.transaction() as connection:
+                    connection.execute(counted)
 
     def refund(self, charge: Charge, evaluations: int) -> None:
         """Give back some of a charge. To ask again is then a new query."""
@@ -128,14 +144,18 @@ class Ledger:
                 connection.execute(CHARGES.delete().where(CHARGES.c.id <= number - _REMEMBERED))
         return Charge(cost, number, order.key, order.model, renews)
 
-    def _repeat_is_free(self, receipt: bytes) -> bool:
-        """If it is not, the receipt is given up, for a new charge to take."""
-        earlier, fresh = CHARGES.update().where(CHARGES.c.receipt == receipt), CHARGES.c.repeats < self.free_repeats
-        with self.database.transaction() as connection:
-            if connection.execute(earlier.where(fresh).values(repeats=CHARGES.c.repeats + 1)).rowcount:
-                return True
-            connection.execute(earlier.where(~fresh).values(receipt=None))
-            return False
+    def _free_repeat(self, receipt: bytes) -> int | None:
+        """The charge that covers it. One that has covered enough gives up the receipt, for a new charge to take."""
+        with self._repeats_lock:
+            with self.database.transaction() as connection:
+                earlier = connection.execute(CHARGES.select().where(CHARGES.c.receipt == receipt)).one_or_none()
+                if earlier is None:
+                    return None
+                if earlier.repeats + self._repeating[earlier.id] >= self.free_repeats:
+                    connection.execute(CHARGES.update().where(CHARGES.c.id == earlier.id).values(receipt=None))
+                    return None
+            self._repeating[earlier.id] += 1
+            return int(earlier.id)
 
 
 def _require(order: Order, left: int, whose: str, renews: int | None = None) -> None:

@@ -101,7 +101,7 @@ def latency(calls: int = 3000, mlserver: Path | None = None, runtime: Path | Non
     }
 
 
-def scaling(replicas: int = 2, rows: int = 32, probes: int = 150, rounds: int = 5) -> Scaling:
+def scaling(replicas: int = 2, rows: int = 32, probes: int = 600, rounds: int = 3) -> Scaling:
     """A step of the standard mix on ResNet-20, on one replica and on several, each pinned to a core of its own."""
     cores = psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else []
     if len(cores or []) < replicas:

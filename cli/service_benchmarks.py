@@ -35,8 +35,8 @@ def latency(
 def scaling(
     replicas: Annotated[int, typer.Option(min=2)] = 2,
     rows: Count = 32,
-    probes: Count = 150,
-    rounds: Count = 5,
+    probes: Count = 600,
+    rounds: Count = 3,
     as_json: Json = False,
 ) -> None:
     """Probes a second on one replica and on several, each pinned to a core."""

@@ -22,7 +22,7 @@ from ..core.query import Answer, Query
 # Each request repeats the unprobed pass and the round trip, which less work than this would not repay.
 _LEAST_PASSES, _LEAST_EVALUATIONS = 2, 256
 # Costs are estimates and replicas differ, so much work goes out in shrinking rounds, each piece to the first one free.
-_ROUNDS, _PASSES_FOR_ROUNDS = (0.7, 0.2, 0.1), 64
+_ROUNDS, _PASSES_FOR_ROUNDS = (0.7, 0.2, 0.1), 24
 
 
 @dataclass(frozen=True)

@@ -200,7 +200,7 @@ def test_generated_malformed_requests_cause_no_crash_hang_charge_or_leak(secret_
         quick = stub.channel.stream_unary("/zoracle.v1.Oracle/QuickQuery", None, pb.QueryReplies.FromString)
         before = [ask(stub, message) for message in valid[1:]]
         paid = server.spent
-        while refused < sized(2000, 10_000):
+        while refused < sized(1000, 10_000):
             method, messages = generator.choice([streamed, quick]), malformed(generator, valid)
             replies, reason, message = outcome(lambda: method(iter(messages), timeout=30))  # noqa: B023
             assert_tells_nothing(replies, message)

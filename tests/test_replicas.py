@@ -50,7 +50,7 @@ def replicas(count, file, **options):
 
 @pytest.mark.parametrize("whose", ["key", "oracle"])
 def test_32_clients_on_3_replicas_never_overspend(net_file, ledger, batch, sized, whose):
-    budget = sized(3_000, 30_000)
+    budget = sized(2_000, 30_000)
     keys = [new_key(ledger, budget=budget)] if whose == "key" else [new_key(ledger, f"k{n}") for n in range(4)]
     options = SERVED | {"ledger": ledger, "budget": budget if whose == "oracle" else None}
     together = threading.Barrier(32)

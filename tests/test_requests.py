@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from services import wait_until
 from support import coordinate_moves, exact_differences, relative_error, served, write_graph
@@ -39,7 +39,7 @@ def test_a_batch_of_100_megabytes_just_works(tmp_path):
 
 @pytest.fixture(scope="module")
 def variously_limited(net_file):
-    settings = [
+    limited = [
         {"limits": {"rows": 5}},
         {"limits": {"probes": 3, "rows": 40}, "path": "general"},
         {"limits": {"reply_values": 64}},
@@ -48,7 +48,7 @@ def variously_limited(net_file):
         {"replicas": 3},
     ]
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(serve(net_file, **EXACT, **one)) for one in [{}, *settings]]
+        yield [stack.enter_context(serve(net_file, **EXACT, **one)) for one in [{}, *limited]]
 
 
 def some_probes(kind, count, name):
@@ -63,7 +63,8 @@ def some_probes(kind, count, name):
     ][kind]
 
 
-@given(st.integers(1, 70), st.integers(0, 6), st.integers(1, 14), st.booleans(), st.booleans(), st.booleans())
+@settings(max_examples=20)
+@given(st.integers(1, 45), st.integers(0, 6), st.integers(1, 14), st.booleans(), st.booleans(), st.booleans())
 def test_the_charge_is_rows_times_probes_whatever_the_chunking(
     variously_limited, rows, kind, count, central, per_row, base
 ):

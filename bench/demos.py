@@ -37,7 +37,7 @@ def digits(seed: int = 0) -> tuple[Pair, Pair]:
     return (x[train], y[train]), (x[test], y[test])
 
 
-def tune_demo(budget: int = 3_000_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
+def tune_demo(budget: int = 10_000_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
     """Train a small CNN from random weights, which stay hidden, by loss queries alone."""
     began = time.monotonic()
     train, test = digits(seed)
@@ -46,7 +46,7 @@ def tune_demo(budget: int = 3_000_000, seed: int = 0, progress: Callable[[Progre
         server = serve(export(digits_cnn(), train[0], Path(folder, "digits.onnx")), tunable="*")
     with server, connect(server.address) as model:
         before = evaluate(model, test)
-        tuned = tune(model, train, budget=budget, seed=seed, progress=progress)
+        tuned = tune(model, train, budget=budget, held_out=150, seed=seed, progress=progress)
         if tuned.status == "interrupted":
             raise KeyboardInterrupt
         after, about = evaluate(model.using(tuned.plugin), test), model.description

@@ -110,9 +110,9 @@ def passes(model: Model, batch: Batch, coordinates: Coordinates, mu: float, dtyp
     def run() -> torch.Tensor:
         first, losses = base.run(program, cast(batch.inputs), {}, {}), []
         for name, indices in coordinates.items():
-            weight, nodes = first.values[name].view(-1), program.moved_by([name], still_too=True)
+            weight, nodes = first.values[name], program.moved_by([name], still_too=True)
             done = base.last_uses(dataclasses.replace(program, nodes=tuple(nodes)), ())
-            for index in indices.tolist():
+            for index in zip(*(axis.tolist() for axis in torch.unravel_index(indices, weight.shape)), strict=True):
                 values, kept = dict(first.values), weight[index].clone()
                 weight[index] += mu
                 for node in nodes:

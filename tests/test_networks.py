@@ -13,7 +13,7 @@ from zoracle.bench.demos import digits
 from zoracle.bench.networks import ResNet
 from zoracle.client import connect, export
 from zoracle.oracle import check, hardware, serve
-from zoracle.oracle.difference import kernels
+from zoracle.oracle.difference import kernels, products
 
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -179,6 +179,22 @@ def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
     ):
         assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("mlp", False, folder, 5e-3)) < 1e-3
     assert (tmp_path / "log").read_text().count("running without torch.compile") == 1
+
+
+def test_what_a_gpu_runs_can_be_traced_whole(folder, monkeypatch, caplog):
+    """Float16, folded pixels and stacks of any size, through the compiler's front half."""
+    net, file, x, y, _ = network("resnet", False, folder)
+    monkeypatch.setattr(products, "FOLDING_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    coordinates = {"convs.0.weight": range(0, 432, 12)}
+    with serve(file, tunable="*", precision="float16", compile="always") as server, connect(server.address) as model:
+        found = asked(model, x, y, coordinates, 5e-3)
+        assert next(iter(server.models.values())).difference.kernels.compiled >= 7
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        asked(model, x, y, {"convs.0.weight": range(7)}, 5e-3)
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+    assert "without torch.compile" not in caplog.text
+    assert relative_error(found, exact_differences(net, x, y, coordinate_moves(net, coordinates, 5e-3)).mean(1)) < 5e-3
 
 
 def test_a_small_job_does_not_wait_for_the_compiler(folder, monkeypatch):

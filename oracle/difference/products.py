@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from .change import Change, Site, pick
-from .windows import convolve, windows
+from .windows import convolve, convolve_stack, windows
 
 Tensor = torch.Tensor
+FOLDING_DEVICES = ("cuda",)
 
 
 def product(
@@ -47,9 +48,9 @@ def conv_of_moved_input(site: Site, change: Change, weight: Tensor) -> Change:
         y = (torch.stack(taps).flatten(1).T @ kernel.T).view(*taps[0].shape, -1).movedim(-1, 1)
         return Change(_result(y).d, change.pins if depthwise else ())
     d, weight = _carried(site, change, x), weight.to(site.carry)
-    if d.is_cuda and can_fold(x, weight, **site.attrs):
+    if d.device.type in FOLDING_DEVICES and can_fold(x, weight, **site.attrs):
         return _result(folded_convolve(d, weight))
-    return _result(convolve(d, weight, **site.attrs))
+    return _result(convolve_stack(d, weight, **site.attrs))
 
 
 def conv_of_moved_weight(site: Site, x: Tensor, change: Change) -> Change:
@@ -81,7 +82,7 @@ def folded_convolve(x: Tensor, weight: Tensor) -> Tensor:
     wide = torch.stack([F.pad(weight, (1, 2)), F.pad(weight, (2, 1))]).unflatten(-1, (3, 2))
     folded = wide.permute(0, 1, 5, 2, 3, 4).reshape(2 * len(weight), 2 * channels, 3, 3)
     pairs = x.movedim(1, -1).reshape(rows, height, width // 2, 2 * channels).movedim(-1, 1)
-    y = convolve(pairs, folded, pads=(1, 1, 1, 1))
+    y = convolve_stack(pairs, folded, pads=(1, 1, 1, 1))
     return y.movedim(1, -1).reshape(rows, height, width, len(weight)).movedim(-1, 1)
 
 

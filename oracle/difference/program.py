@@ -11,6 +11,7 @@ from ..loading.graph import ONNX_DTYPES, name_of, to_torch
 from ..loading.survey import Survey
 from .lowering import LOWERINGS
 from .operators import OPERATORS, SETTINGS
+from .windows import channels_last
 
 Attrs = tuple[tuple[str, Any], ...]
 
@@ -70,6 +71,8 @@ def translate(model: ir.Model, tunable: Collection[str], survey: Survey, device:
             needed.update(step.inputs, (name for _, name in step.late))
             nodes.append(step)
     constants = {name: value for name, value in builder.constants.items() if name in needed or name in tunable}
+    for name in {step.inputs[1] for step in nodes if step.op == "Conv"} & constants.keys():
+        constants[name] = channels_last(constants[name])  # else every stack would copy it
     program = Program(tuple(reversed(nodes)), constants, tuple(tunable), output)
 
     sources = [*tunable, *map(name_of, model.graph.inputs)]

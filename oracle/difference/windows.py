@@ -68,17 +68,36 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
 
 
 def convolve(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    return _convolve(*_arguments(x, weight, attrs))
+
+
+def convolve_stack(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    """For use under vmap, where only x is stacked. torch's own rule would have each size of stack compiled anew."""
+    y: torch.Tensor = torch.ops.zoracle.convolve(*_arguments(x, weight, attrs))
+    return y
+
+
+def _arguments(x: torch.Tensor, weight: torch.Tensor, attrs: Mapping[str, Any]) -> tuple[Any, ...]:
     geometry = windows(x.shape[2:], weight.shape[2:], attrs)
     even = geometry.before == geometry.after
-    return _CONVOLUTIONS[x.ndim](
-        channels_last(x if even else geometry.padded(x)),
-        channels_last(weight),
-        None,
-        geometry.strides,
-        geometry.before if even else 0,
-        geometry.dilations,
-        attrs.get("group", 1),
-    )
+    x, padding = (x, geometry.before) if even else (geometry.padded(x), (0,) * len(geometry.before))
+    return channels_last(x), channels_last(weight), geometry.strides, padding, geometry.dilations, attrs.get("group", 1)
+
+
+def _convolve(x: torch.Tensor, weight: torch.Tensor, *settings: Any) -> torch.Tensor:
+    return _CONVOLUTIONS[x.ndim](x, weight, None, *settings)
+
+
+def _as_one_batch(_: Any, stacked: tuple[Any, ...], x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, int]:
+    x = x.movedim(stacked[0], 0)
+    return _convolve(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]), 0
+
+
+torch.library.define(
+    "zoracle::convolve", "(Tensor x, Tensor w, int[] strides, int[] pads, int[] gaps, int groups) -> Tensor"
+)
+torch.library.impl("zoracle::convolve", "default", _convolve)
+torch.library.register_vmap("zoracle::convolve", _as_one_batch)
 
 
 def max_pool(x: torch.Tensor, **attrs: Any) -> torch.Tensor:

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from zoracle.oracle.hardware import Hardware
 pytest_plugins = ["services"]
 # A test that loses its server for good should not wait a minute for it.
 os.environ["ZORACLE_PATIENCE"] = "1"
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

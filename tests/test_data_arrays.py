@@ -229,6 +229,7 @@ def test_another_process_imports_little_and_agrees_on_the_fingerprint(tmp_path):
     description = model((8, 8), classes=2)
     script = f"""
 import sys
+from math import inf
 from zoracle.client.data import as_rows
 from zoracle.core.description import *
 print(as_rows(sys.argv[1], {description!r}).fingerprint)

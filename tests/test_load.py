@@ -78,7 +78,9 @@ def test_a_deadline_ends_a_query_without_a_retry(net_file, batch, stacks, parall
         with pytest.raises(errors.TimedOut):
             model.differences(*batch, seeds=range(50_000))
         wait_until(lambda: in_progress(server) == 0)
-        assert 0 < model.spent == server.spent <= 600_000
+        assert 0 < model.spent <= server.spent <= 600_000
+        # A piece that starts just as another times out is cancelled before the client hears of its charge.
+        assert parallel > 1 or model.spent == server.spent
 
 
 def test_a_full_queue_refuses_for_free_and_the_client_waits_its_turn(net_file, batch, stacks):

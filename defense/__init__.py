@@ -1,0 +1,1 @@
+"""Make a hidden classifier certifiably robust, by queries alone."""

@@ -1,5 +1,6 @@
 """A hidden model, as a client holds it."""
 
+import hashlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,6 +52,17 @@ class RemoteModel:
     def remaining(self) -> int | None:
         """Evaluations left under both the owner's budget and the caller's own; None if there is neither."""
         return min((n for n in (self.backend.remaining(), self.backend.meter.remaining) if n is not None), default=None)
+
+    @property
+    def is_plain_or_plugged(self) -> bool:
+        """Whether a plugin could hold all that this view adds to the model."""
+        return not self.offset.sizes and len(self.fronts) == len(self.plugin.front_ends if self.plugin else ())
+
+    @property
+    def plugin_digest(self) -> str:
+        """Of this view's offset and its plugin's front-ends."""
+        fronts = [front.onnx for front in self.plugin.front_ends] if self.plugin else []
+        return hashlib.sha256(b"".join([self.offset.digest, *fronts])).hexdigest()
 
     def loss(self, x: Inputs, y: Array, *, loss: str = "") -> torch.Tensor:
         """A loss for each row. If `x` needs a gradient, `backward()` estimates it by probes, and pays for them then."""

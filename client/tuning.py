@@ -1,18 +1,15 @@
 """`tune`: from a model, data and a budget to a plugin."""
 
 import hashlib
-import math
 from collections.abc import Callable
-from pathlib import Path
 
 from ..core.storage import PathLike
-from ..protos.errors import InvalidArgument
 from .data import Data, DataOptions
 from .methods import Method, choose_method
 from .model import RemoteModel
-from .scoring import labelled_rows
-from .training import Progress, Run, Setting, Trained
-from .training.checkpoint import Checkpoint
+from .scoring import labelled_rows, score
+from .training import Judge, Progress, Run, Setting, Trained
+from .training.resuming import checked_start, identity, started
 from .training.split import Split
 
 
@@ -39,43 +36,22 @@ def tune(
     that says so. To go on, call again with the same arguments: with the same `checkpoint` file, or with the result as
     `resume`. A larger budget then extends the run. `resume=False` starts afresh, and replaces the checkpoint.
     """
-    if not 0 <= seed < 1 << 64 or (budget is not None and not 1 <= budget < math.inf):
-        raise InvalidArgument("the budget must be at least 1, and the seed from 0 to 2**64 - 1")
-    budget, seed = budget and int(budget), int(seed)  # as in budget=2e6
-    if model.offset.sizes or len(model.fronts) != len(model.plugin.front_ends if model.plugin else ()):
-        raise InvalidArgument("tune starts from a model or from `model.using(plugin)`, not from another view")
+    budget, seed = checked_start(model, budget, seed)
     description = model.description
     name, chosen = choose_method(method, description)
     rows = labelled_rows(data, description, options)
     held = held_out if held_out is None or isinstance(held_out, int) else labelled_rows(held_out, description, options)
-    saved = resume.checkpoint if isinstance(resume, Trained) else None
-    if resume is True and checkpoint is not None and Path(checkpoint).exists():
-        saved = Checkpoint.load(checkpoint)
     loss = loss or description.losses[0]
 
     def start(first_budget: int | None, budget: int | None) -> Run:
-        """The first budget of a run fixes its batches and probes; a later one only changes how many steps it takes."""
         split = Split(rows, held, first_budget, seed)
         setting = Setting(model, loss, first_budget, len(split.training), lambda count: split.batch(0, count), seed)
-        fronts = [front.onnx for front in model.plugin.front_ends] if model.plugin else []
-        identity = {
-            "model": description.version,
-            "method": name,
-            "setting of its method": repr(chosen),
+        judge = Judge(lambda view: score(view, split.held_rows, split.held, loss), len(split.held))
+        own = {
             "loss": loss,
-            "seed": str(seed),
             "set of tunable tensors": hashlib.sha256(repr(list(description.tunable)).encode()).hexdigest(),
-            "data set": split.fingerprint,
-            "number of held-out rows": str(len(split.held)),
-            "starting plugin": hashlib.sha256(b"".join([model.offset.digest, *fronts])).hexdigest(),
         }
-        return Run(model, chosen.learner(setting), split, loss, budget, identity)
+        known = identity(model, name, repr(chosen), seed, split) | own
+        return Run(model, chosen.learner(setting), split, judge, budget, known)
 
-    if saved is not None:
-        run = start(saved.fields["first_budget"], budget or saved.fields["budget"])
-        run.restore(saved)
-    else:
-        run = start(budget, budget)
-        if budget is None and (left := model.remaining) is not None and left < run.plan.evaluations:
-            run = start(max(1, left), left)
-    return run.train(progress, checkpoint)
+    return started(start, model, budget, checkpoint, resume).train(progress, checkpoint)

@@ -28,6 +28,14 @@ class Setting:
     seed: int
 
 
+@dataclass(frozen=True)
+class Judge:
+    """Scores the held-out rows, first on the model as it was and then on views of it, for `cost` evaluations a time."""
+
+    score: Callable[[RemoteModel], Score]
+    cost: int
+
+
 class Learner(Protocol):
     """A method at work. All that it does follows from the seed, the step's number and its `state`."""
 
@@ -42,8 +50,8 @@ class Learner(Protocol):
     def set_up(self, model: RemoteModel, before: Score) -> None:
         """Make any queries that come before the first step. `before` is the held-out score so far."""
 
-    def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
-        """Make a step's queries, and return the batch's loss. If this is cut short, it can be done again."""
+    def measure(self, model: RemoteModel, batch: Batch, step: int) -> float | None:
+        """Make a step's queries, and return the batch's loss, if any. If this is cut short, it can be done again."""
 
     def update(self, step: int, steps: int) -> None:
         """Take the step that was just measured."""

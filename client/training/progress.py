@@ -11,7 +11,10 @@ _SCORING_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Plan:
-    """`evaluations` is the most that the run will spend. Held-out rows are scored at the start, and `checks` times."""
+    """`evaluations` is the most that the run will spend. The first `free_steps` of its `steps` cost nothing.
+
+    Held-out rows are scored at the start, after any free steps, and `checks` times among the others.
+    """
 
     method: str
     steps: int
@@ -20,25 +23,35 @@ class Plan:
     held_out: int
     checks: int
     evaluations: int
+    check_cost: int
+    free_steps: int = 0
 
     def checks_after(self, step: int) -> bool:
         """Evenly spaced, with the last at the last step. Steps count from 1."""
-        return step * self.checks // self.steps > (step - 1) * self.checks // self.steps
+        paid, steps = step - self.free_steps, self.steps - self.free_steps
+        return paid == 0 or (paid > 0 and paid * self.checks // steps > (paid - 1) * self.checks // steps)
+
+    def cost_of(self, step: int) -> int:
+        """Steps count from 0."""
+        return self.step_cost if step >= self.free_steps else 0
 
 
-def plan(method: str, learner: Learner, held_out: int, budget: int | None) -> Plan:
-    fixed, step_cost = learner.set_up_cost + held_out, learner.step_cost
-    if budget is None:
+def plan(method: str, learner: Learner, held_out: int, check_cost: int, budget: int | None, free_steps: int) -> Plan:
+    fixed, step_cost = learner.set_up_cost + check_cost * (1 + bool(free_steps)), learner.step_cost
+    if budget is None or not step_cost:
         steps = learner.default_steps
         checks = min(_MOST_CHECKS, steps)
     else:
-        checks = max(1, min(_MOST_CHECKS, int(_SCORING_SHARE * budget / held_out), budget // step_cost))
-        steps = (budget - fixed - checks * held_out) // step_cost
+        checks = max(1, min(_MOST_CHECKS, int(_SCORING_SHARE * budget / check_cost), budget // step_cost))
+        steps = (budget - fixed - checks * check_cost) // step_cost
         if steps < 1:
-            least = fixed + held_out + step_cost
+            least = fixed + check_cost + step_cost
             raise BudgetExhausted(f"{budget:,} evaluations are too few for a step of {method}; it needs {least:,}")
         checks = min(checks, steps)
-    return Plan(method, steps, learner.rows, step_cost, held_out, checks, fixed + checks * held_out + steps * step_cost)
+    evaluations = fixed + checks * check_cost + steps * step_cost
+    return Plan(
+        method, free_steps + steps, learner.rows, step_cost, held_out, checks, evaluations, check_cost, free_steps
+    )
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from ...core.storage import PathLike
 from ...protos.errors import BadFile, BudgetExhausted, NotFinite, Unreachable, VersionMismatch, ZoracleError
 from ..backend import Tag
 from ..model import RemoteModel
-from ..scoring import Score, score
+from ..scoring import Score
 from . import progress as planning
 from .checkpoint import Checkpoint
-from .learner import Learner
+from .learner import Judge, Learner
 from .progress import Point, Progress
 from .result import Status, Trained
 from .split import Split, improves
@@ -36,19 +36,23 @@ _STOPS: dict[type[BaseException], Status] = {
 
 
 class Run:
-    """`identity` holds all that must be the same for a checkpoint to be this run's."""
+    """`identity` holds all that must be the same for a checkpoint to be this run's.
+
+    The learner's first `free_steps` make no queries.
+    """
 
     def __init__(
         self,
         model: RemoteModel,
         learner: Learner,
         split: Split,
-        loss: str,
+        judge: Judge,
         budget: int | None,
         identity: Mapping[str, str],
+        free_steps: int = 0,
     ) -> None:
-        self._model, self._learner, self._split, self._loss = model, learner, split, loss
-        self._budget, self._identity = budget, dict(identity)
+        self._model, self._learner, self._split, self._judge = model, learner, split, judge
+        self._budget, self._identity, self._free_steps = budget, dict(identity), free_steps
         self.first_budget = budget
         self._id = secrets.token_hex(8)
         self._ready, self._evaluations, self._seconds = False, 0, 0.0
@@ -58,7 +62,8 @@ class Run:
 
     @property
     def plan(self) -> planning.Plan:
-        return planning.plan(self._identity["method"], self._learner, len(self._split.held), self._budget)
+        method, held = self._identity["method"], len(self._split.held)
+        return planning.plan(method, self._learner, held, self._judge.cost, self._budget, self._free_steps)
 
     def train(self, report: Callable[[Progress], None] | None = None, path: PathLike | None = None) -> Trained:
         """Go on to the end of the plan, or until something stops it. The work is kept either way, at `path` too."""
@@ -117,12 +122,11 @@ class Run:
         yield self._progress(plan, None)
         if not self._history:
             with self._unit("before") as (model, done):
-                before = self._score(model)
+                before = self._judge.score(model)
                 with done():
                     self._before = before
                     self._history.append(Point(0, self._evaluations, self._seconds, None, before.loss, before.accuracy))
-            # A probed pass takes about as long as a plain one, or less.
-            yield self._progress(plan, self._seconds / plan.held_out * plan.step_cost)
+            yield self._progress(plan, 0.0)
         if not self._ready:
             assert self._before is not None
             with self._unit("set-up") as (model, done):
@@ -132,14 +136,16 @@ class Run:
         plan, first, began = self.plan, len(self._history), time.monotonic()
         while True:
             last = self._history[-1]
-            if last.held_out_loss is None and plan.checks_after(last.step) and self._affords(plan.held_out):
+            if last.held_out_loss is None and plan.checks_after(last.step) and self._affords(plan.check_cost):
                 self._check(last)
-            elif last.step < plan.steps and self._affords(plan.step_cost + plan.held_out):
+            elif last.step < plan.steps and self._affords(plan.cost_of(last.step) + plan.check_cost):
                 self._step(last.step, plan.steps)
-            elif last.held_out_loss is None and self._affords(plan.held_out):
+            elif last.held_out_loss is None and self._affords(plan.check_cost):
                 self._check(last)
             else:
                 return
+            if len(self._history) - 1 == plan.free_steps:
+                first, began = len(self._history), time.monotonic()
             taken = len(self._history) - first
             yield self._progress(plan, (time.monotonic() - began) / taken if taken else None)
 
@@ -163,7 +169,7 @@ class Run:
         assert self._before is not None
         with self._unit(f"check {point.step}") as (model, done):
             try:
-                found = self._score(self._learner.view(model))
+                found = self._judge.score(self._learner.view(model))
             except NotFinite as error:
                 raise _Diverged(error) from None
             with done():
@@ -173,9 +179,6 @@ class Run:
                 lowest = self._history[self._best_step].held_out_loss
                 if lowest is not None and found.loss < lowest and improves(found, self._before):
                     self._best_step, self._best_values = point.step, self._learner.values()
-
-    def _score(self, model: RemoteModel) -> Score:
-        return score(model, self._split.held_rows, self._split.held, self._loss)
 
     @contextlib.contextmanager
     def _unit(self, name: str) -> Iterator[tuple[RemoteModel, Callable[[], contextlib.AbstractContextManager[None]]]]:
@@ -192,9 +195,14 @@ class Run:
         yield self._model.tagged(tag), done
 
     def _progress(self, plan: planning.Plan, step_seconds: float | None) -> Progress:
+        """`step_seconds` is the pace of this phase's steps so far, free or paid."""
         step = max(0, len(self._history) - 1)
         checked = next((point for point in reversed(self._history) if point.held_out_loss is not None), None)
         left = None if step_seconds is None else max(0, plan.steps - step) * step_seconds
+        if step_seconds is not None and step <= plan.free_steps and plan.check_cost:
+            # A probed pass takes about as long as a plain one, or less.
+            paid = self._history[0].seconds / self._history[0].evaluations * plan.step_cost
+            left = (plan.free_steps - step) * step_seconds + (plan.steps - plan.free_steps) * paid
         return Progress(plan, step, self._evaluations, left, checked)
 
     def _plugin(self) -> Plugin:

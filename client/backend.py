@@ -1,15 +1,16 @@
 """What stands between a `RemoteModel` and a server, and the pieces that every such thing needs."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 
 from ..core.description import Description
+from ..core.losses import NO_LABEL
 from ..core.probes import InputProbes
-from ..core.query import ANSWER_FIELDS, Answer, Query
+from ..core.query import UNPROBED_FIELDS, Answer, Query
 from ..protos.errors import BudgetExhausted, InvalidArgument
 
 _VALUES_AT_ONCE = 1 << 22
@@ -78,6 +79,8 @@ class Backend(Protocol):
 
 def assembled(query: Query, blocks: Iterable[Answer]) -> Answer:
     """A whole answer from its blocks. Those of a mean add up, so a caller can weight the parts of a split batch."""
+    if query.noise is not None:
+        return Answer(votes=_placed(query, blocks))
     differences = None if query.probes is None else torch.zeros(query.differences_shape, dtype=torch.float32)
     unprobed: list[Answer] = []
     for block in blocks:
@@ -87,9 +90,29 @@ def assembled(query: Query, blocks: Iterable[Answer]) -> Answer:
             differences[block.first_probe : block.first_probe + probes, :, first : first + rows] += block.differences
         unprobed.append(block)
     unprobed.sort(key=lambda block: block.first_row)
-    parts = {name: [part for b in unprobed if (part := getattr(b, name)) is not None] for name in ANSWER_FIELDS[:-1]}
+    parts = {name: [part for b in unprobed if (part := getattr(b, name)) is not None] for name in UNPROBED_FIELDS}
     labels, losses, outputs = (torch.cat(found) if found else None for found in parts.values())
     return Answer(labels, losses, outputs, differences)
+
+
+def _placed(query: Query, blocks: Iterable[Answer]) -> torch.Tensor:
+    """Each vote has one place, so none counts twice, and one that never came counts against its class."""
+    votes = torch.full((query.draws, query.rows), NO_LABEL, dtype=torch.int32)
+    for block in blocks:
+        if block.votes is not None:
+            draws, rows = block.votes.shape
+            votes[block.first_probe : block.first_probe + draws, block.first_row : block.first_row + rows] = block.votes
+    return votes
+
+
+def by_draws(query: Query, labels: Callable[[Mapping[str, torch.Tensor]], torch.Tensor]) -> Answer:
+    """Answer a query for votes by sending the noisy rows themselves, where the server cannot draw the noise."""
+    assert query.noise is not None
+    tiles = query.noise.tiles(query.inputs, max(1, _VALUES_AT_ONCE // sum(x[0].numel() for x in query.inputs.values())))
+    blocks = (
+        Answer(votes=labels(t.inputs).view(t.draws, -1), first_row=t.first_row, first_probe=t.first_draw) for t in tiles
+    )
+    return assembled(query, blocks)
 
 
 def by_passes(query: Query, independent_rows: bool, ask: Callable[[Query], Answer]) -> Answer:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..core.description import Description
+from ..core.losses import NO_LABEL
 from ..core.offset import Offset
 from ..core.plugin import Plugin, summed
 from ..core.probes import InputProbes, Probes, WeightCoordinates, WeightDirections, WeightProbes
@@ -17,7 +18,7 @@ from ..core.query import Answer, Query
 from ..core.storage import PathLike
 from ..core.validation import checked, checked_offset
 from ..protos.errors import InvalidArgument, WrongDtype
-from .backend import Backend, Tag, by_passes
+from .backend import Backend, Tag, by_draws, by_passes
 from .input_gradient import InputGradient, InputProbing, with_gradient
 
 Array = torch.Tensor | np.ndarray | Sequence[Any]
@@ -54,6 +55,11 @@ class RemoteModel:
         return min((n for n in (self.backend.remaining(), self.backend.meter.remaining) if n is not None), default=None)
 
     @property
+    def sends_passes(self) -> bool:
+        """Whether each probed or noisy row must travel, because the server cannot make it."""
+        return bool(self.fronts) or not self.backend.expands_probes
+
+    @property
     def is_plain_or_plugged(self) -> bool:
         """Whether a plugin could hold all that this view adds to the model."""
         return not self.offset.sizes and len(self.fronts) == len(self.plugin.front_ends if self.plugin else ())
@@ -70,7 +76,7 @@ class RemoteModel:
         return with_gradient(self, query, _present(self.ask(query).losses).float())
 
     def predict(self, x: Inputs) -> torch.Tensor:
-        """A label for each row."""
+        """A label for each row: −1 where the output holds a NaN, or where a model that is served smoothed abstains."""
         return _present(self.ask(Query(self._named(x), want_labels=True)).labels)
 
     def outputs(self, x: Inputs) -> torch.Tensor:
@@ -150,22 +156,28 @@ class RemoteModel:
         """Any query, at this view's offset and behind its front-ends."""
         query = checked(replace(query, offset=self.offset), self.description)
         meter, cost = self.backend.meter, query.evaluations
-        if isinstance(query.probes, InputProbes) and (self.fronts or not self.backend.expands_probes):
+        if (isinstance(query.probes, InputProbes) or query.noise is not None) and self.sends_passes:
             # Refused as a whole, so that nothing is spent on passes that cannot make an answer.
-            meter.hold(passes := replace(query, want_losses=True).evaluations)
+            meter.hold(passes := replace(query, want_losses=query.noise is None).evaluations)
             meter.release(passes)
+            if query.noise is not None:
+                return by_draws(query, self._votes)
             return by_passes(query, self.description.independent_rows, self.ask)
         if self.fronts:
-            inputs = dict(query.inputs)
-            with torch.no_grad():
-                for name, front in self.fronts:
-                    inputs[name] = front(inputs[name]).cpu()
-            query = checked(replace(query, inputs=inputs), self.description)
+            query = checked(replace(query, inputs=self.fronted(query.inputs)), self.description)
         meter.hold(cost)
         try:
             return self.backend.ask(query, (self.tag or Tag(secrets.token_hex(12))).request_id(cost))
         finally:
             meter.release(cost)
+
+    def fronted(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """What this view's front-ends make of a batch."""
+        inputs = dict(inputs)
+        with torch.no_grad():
+            for name, front in self.fronts:
+                inputs[name] = front(inputs[name]).cpu()
+        return inputs
 
     def close(self) -> None:
         self.backend.close()
@@ -178,6 +190,16 @@ class RemoteModel:
 
     def __repr__(self) -> str:
         return f"<RemoteModel {self.description.name!r}, {self.spent:,} evaluations spent>"
+
+    def _votes(self, noisy: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """A row that a front-end makes NaN or infinite has no label."""
+        inputs = self.fronted(noisy)
+        sound = torch.stack([x.reshape(len(x), -1).sum(1).isfinite() for x in inputs.values()]).all(0)
+        labels = torch.full(sound.shape, NO_LABEL)
+        if sound.any():
+            kept = inputs if sound.all() else {name: x[sound] for name, x in inputs.items()}
+            labels[sound] = replace(self, fronts=()).predict(kept)
+        return labels
 
     def _named(self, x: Inputs) -> dict[str, torch.Tensor]:
         named = x if isinstance(x, Mapping) else {self.description.inputs[0].name: x}

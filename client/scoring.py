@@ -19,7 +19,7 @@ _BATCH_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Score:
-    """`accuracy` is a fraction; None where the data or the oracle gives no labels."""
+    """`accuracy` is a fraction; None where the data or the oracle gives no labels. `loss` is NaN without losses."""
 
     loss: float
     accuracy: float | None
@@ -37,20 +37,28 @@ def evaluate(
 ) -> Score:
     """Mean loss and accuracy, for one evaluation a row. `progress` is told the rows done and their total."""
     rows = labelled_rows(data, model.description, options)
-    if (remaining := model.remaining) is not None and remaining < len(rows):
-        raise BudgetExhausted(f"scoring costs {len(rows):,} evaluations; {remaining:,} are left")
-    return score(model, rows, torch.arange(len(rows)), loss, progress)
+    if (remaining := model.remaining) is not None and remaining < (cost := len(rows) * model.description.label_draws):
+        raise BudgetExhausted(f"scoring costs {cost:,} evaluations; {remaining:,} are left")
+    with_losses = "losses" in model.description.queries or bool(loss) or not model.description.classes
+    return score(model, rows, torch.arange(len(rows)), loss if with_losses else None, progress)
 
 
 def score(
-    model: RemoteModel, rows: Rows, indices: torch.Tensor, loss: str, progress: Callable[[int, int], None] | None = None
+    model: RemoteModel,
+    rows: Rows,
+    indices: torch.Tensor,
+    loss: str | None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> Score:
+    """With None for `loss`, only labels are asked for."""
     losses, right, done = torch.zeros(len(indices), dtype=torch.float64), [], 0
     classifies = model.description.classes > 0 and "labels" in model.description.queries
     for places, (inputs, targets) in batches(rows, indices, model.description):
-        answer = model.ask(Query(inputs, targets, loss, want_losses=True, want_labels=classifies))
-        assert answer.losses is not None and targets is not None
-        losses[places] = answer.losses
+        answer = model.ask(
+            Query(inputs, targets, loss or "", want_losses=loss is not None, want_labels=classifies or loss is None)
+        )
+        assert targets is not None
+        losses[places] = math.nan if answer.losses is None else answer.losses
         if answer.labels is not None and (labels := _labels(targets, model.description.classes)) is not None:
             right.append(answer.labels == labels)
         done += len(places)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..core.description import Description
+from ..core.noise import Noise
 from ..core.probes import (
     InputBasis,
     InputCoordinates,
@@ -45,10 +46,39 @@ class Piece:
 
 def pieces(query: Query, model: Description, replicas: int = 1) -> Iterator[Piece]:
     """The same arguments give the same pieces, so that asking again is a repeat of each."""
+    if query.noise is not None:
+        yield from _of_votes(query, query.noise, model, replicas)
+        return
     for piece in _within_limits(query, model):
         for part in _spread(piece.query, model, replicas):
             first_row, first_probe = piece.first_row + part.first_row, piece.first_probe + part.first_probe
             yield Piece(part.query, first_row, first_probe, piece.share * part.share)
+
+
+def _of_votes(query: Query, noise: Noise, model: Description, replicas: int) -> Iterator[Piece]:
+    """By rows, so that each travels once; and by draws as well only where the limits or idle replicas call for it."""
+    limits, replicas = model.limits, max(1, min(replicas, query.evaluations // _LEAST_EVALUATIONS))
+    draws = min(limits.probes, limits.reply_values, math.ceil(noise.draws / math.ceil(replicas / query.rows)))
+    row_bytes = sum(x[0].nbytes for x in (*query.inputs.values(), noise.seeds))
+    most = (
+        limits.rows,
+        _room(query, model) // row_bytes,
+        limits.reply_values // draws,
+        math.ceil(query.rows / replicas),
+    )
+    rows = max(1, min(most))
+    for first_row, first_draw in itertools.product(range(0, query.rows, rows), range(0, noise.draws, draws)):
+        some = slice(first_row, first_row + rows)
+        part = replace(_rows(query, some), noise=noise.part(some, slice(first_draw, first_draw + draws)))
+        yield Piece(part, first_row, first_draw)
+
+
+def _room(query: Query, model: Description) -> int:
+    """The bytes of a request that are for rows. The rest is for the offset, probes and names."""
+    offset_bytes = 4 * sum(tensor.size for tensor in model.tunable.values()) if query.offset else 0
+    if offset_bytes >= model.limits.request_bytes:
+        return model.limits.request_bytes // 4  # an offset of a few tensors, or of steps, may fit all the same
+    return (model.limits.request_bytes - offset_bytes) // 2
 
 
 def _spread(query: Query, model: Description, replicas: int) -> list[Piece]:
@@ -82,11 +112,7 @@ def _by_rows(query: Query, count: int) -> list[Piece]:
 
 def _within_limits(query: Query, model: Description) -> Iterator[Piece]:
     """Rows that depend on one another stay together, and the oracle refuses them if they are too many."""
-    limits, rows = model.limits, query.rows
-    offset_bytes = 4 * sum(tensor.size for tensor in model.tunable.values()) if query.offset else 0
-    room = max(1, limits.request_bytes - offset_bytes) // 2  # for rows; the rest is for probes and names
-    if offset_bytes >= limits.request_bytes:
-        room = limits.request_bytes // 4  # an offset of a few tensors, or of steps, may fit all the same
+    limits, rows, room = model.limits, query.rows, _room(query, model)
     if model.independent_rows:
         tensors = [*query.inputs.values(), *([] if query.targets is None else [query.targets])]
         answered = 2 + query.want_outputs * abs(math.prod(model.output_shape))

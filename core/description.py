@@ -46,6 +46,16 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Smoothing:
+    """How an owner smooths a model's labels: PREDICT on `n` draws of N(0, σ²) on one input, at level `alpha`."""
+
+    input: str
+    sigma: float
+    n: int
+    alpha: float
+
+
+@dataclass(frozen=True)
 class Description:
     """The fields are those of `Description` in oracle.proto, which explains each."""
 
@@ -65,6 +75,7 @@ class Description:
     limits: Limits = Limits()
     queries: tuple[str, ...] = ("labels", "losses")
     replicas: int = 1
+    smoothing: Smoothing | None = None
 
     @property
     def revision(self) -> str:
@@ -78,6 +89,11 @@ class Description:
         smallest = min((tensor.rms for tensor in self.tunable.values() if tensor.rms), default=1.0)
         return {name: tensor.rms or smallest for name, tensor in self.tunable.items()}
 
+    @property
+    def label_draws(self) -> int:
+        """The evaluations that one label costs."""
+        return self.smoothing.n if self.smoothing else 1
+
     def to_proto(self) -> pb.Description:
         fields = asdict(self)
         fields["tunable"] = list(fields["tunable"].values())
@@ -85,6 +101,7 @@ class Description:
 
     @staticmethod
     def from_proto(message: pb.Description) -> "Description":
+        noise = message.smoothing
         return Description(
             name=message.name,
             version=message.version,
@@ -102,6 +119,7 @@ class Description:
             limits=Limits(**{spec.name: value for spec, value in message.limits.ListFields()}),
             queries=tuple(message.queries),
             replicas=max(1, message.replicas),
+            smoothing=Smoothing(noise.input, noise.sigma, noise.n, noise.alpha) if noise.n else None,
         )
 
 

@@ -1,7 +1,6 @@
 """A network that runs before the model, kept as self-contained ONNX so that it needs none of its maker's code."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +12,8 @@ from .export import to_onnx
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_VALUES_AT_ONCE = 1 << 20
+# On a CPU, so few that a network's activations stay in the cache; and on a GPU.
+_VALUES_AT_ONCE = (1 << 16, 1 << 21)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class FrontEnd:
 
     input: str
     onnx: bytes
+    _sessions: dict[torch.device, Any] = field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
     def from_module(input: str, module: nn.Module, example: torch.Tensor) -> "FrontEnd":
@@ -56,21 +57,32 @@ class FrontEnd:
         return model
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        name, parts = self._session.get_inputs()[0].name, x.float().split(max(1, _VALUES_AT_ONCE // x[0].numel()))
+        """It runs on the device of `x`, where ONNX Runtime can, and gives its result on the CPU."""
+        if x.device not in self._sessions:
+            self._sessions[x.device] = self._opened(x.device)
+        session, rows = self._sessions[x.device], max(1, _VALUES_AT_ONCE[x.is_cuda] // x[0].numel())
+        name, parts = session.get_inputs()[0].name, x.float().split(rows)
         try:
-            results = [self._session.run(None, {name: part.numpy(force=True)})[0] for part in parts]
+            results = [session.run(None, {name: part.numpy(force=True)})[0] for part in parts]
         except Exception as error:
             raise BadFile(f"the plugin's front-end fails on a batch of shape {list(x.shape)}: {error}") from None
         return torch.cat([torch.from_numpy(result) for result in results]).to(x.dtype)
 
-    @functools.cached_property
-    def _session(self) -> Any:
+    def _opened(self, device: torch.device) -> Any:
         import onnxruntime  # only now: a client without a front-end never needs it
 
         options, model = onnxruntime.SessionOptions(), self.proto()
         options.log_severity_level = 4
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.intra_op_num_threads = torch.get_num_threads()
         try:
-            return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            return onnxruntime.InferenceSession(model.SerializeToString(), options, providers(device))
         except Exception as error:
             raise BadFile(f"the plugin's front-end cannot be loaded: {error}") from None
+
+
+def providers(device: torch.device) -> list[Any]:
+    """ONNX Runtime's providers for a device. TF32 would round far more than a probe moves."""
+    cuda = {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
+    first = [("CUDAExecutionProvider", {"device_id": device.index, **cuda})] if device.type == "cuda" else []
+    return [*first, "CPUExecutionProvider"]

@@ -13,6 +13,8 @@ from ..protos.errors import WrongShape
 OutputKind = Literal["logits", "probabilities", "log_probabilities", "sigmoids", "values"]
 # A model that gives probabilities can give 0, and a loss must stay finite.
 SMALLEST_PROBABILITY = 1e-7
+# The label of a row whose scores hold a NaN, or on which a smoothed classifier abstains.
+NO_LABEL = -1
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ def error_rate(scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def labels(scores: torch.Tensor) -> torch.Tensor:
-    return class_logits(scores).argmax(1)
+    best, label = class_logits(scores).max(1)
+    return label.masked_fill(best.isnan(), NO_LABEL)
 
 
 LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

@@ -8,6 +8,7 @@ import torch
 from ..protos import oracle_pb2 as pb
 from ..protos.codec import decode, decode_named, encode, encode_named
 from ..protos.errors import InvalidArgument
+from .noise import Noise
 from .offset import Offset, directions_from_proto, directions_to_proto
 from .probes import (
     InputBasis,
@@ -19,12 +20,16 @@ from .probes import (
     WeightDirections,
 )
 
-ANSWER_FIELDS = ("labels", "losses", "outputs", "differences")
+UNPROBED_FIELDS = ("labels", "losses", "outputs")
+ANSWER_FIELDS = (*UNPROBED_FIELDS, "differences", "votes")
 
 
 @dataclass(frozen=True)
 class Query:
-    """One batch, and what is asked about it. `QueryRequest` in oracle.proto explains the fields."""
+    """One batch, and what is asked about it. `QueryRequest` in oracle.proto explains the fields.
+
+    `label_draws` does not travel: each end takes it from the model's description.
+    """
 
     inputs: Mapping[str, torch.Tensor]
     targets: torch.Tensor | None = None
@@ -37,6 +42,8 @@ class Query:
     mu: float = 0.0
     central: bool = False
     per_row: bool = False
+    noise: Noise | None = None
+    label_draws: int = 1
 
     @property
     def rows(self) -> int:
@@ -52,10 +59,14 @@ class Query:
         return 0 if self.probes is None else len(self.probes), 1 + self.central, self.rows if self.per_row else 1
 
     @property
+    def draws(self) -> int:
+        return 0 if self.noise is None else self.noise.draws
+
+    @property
     def evaluations(self) -> int:
-        """The charge: rows × probed passes, and the rows once more if the unprobed pass is asked for."""
+        """The charge: rows × probed or noisy passes, and the rows once more if the unprobed pass is asked for."""
         probes, sides, _ = self.differences_shape
-        return self.rows * (probes * sides + self.wants_base)
+        return self.rows * (probes * sides + self.draws + self.wants_base * self.label_draws)
 
     def to_proto(self) -> pb.QueryRequest:
         request = pb.QueryRequest(
@@ -69,6 +80,7 @@ class Query:
             mu=self.mu,
             central=self.central,
             per_row=self.per_row,
+            noise=None if self.noise is None else pb.Noise(**vars(self.noise) | {"seeds": encode(self.noise.seeds)}),
         )
         if self.probes is not None:
             request.MergeFrom(_probes_to_proto(self.probes))
@@ -88,6 +100,7 @@ class Query:
             mu=request.mu,
             central=request.central,
             per_row=request.per_row,
+            noise=_noise_from_proto(request.noise) if request.HasField("noise") else None,
         )
 
 
@@ -101,6 +114,7 @@ class Answer:
     differences: torch.Tensor | None = None
     first_row: int = 0
     first_probe: int = 0
+    votes: torch.Tensor | None = None
 
     def across(self) -> torch.Tensor:
         """[probes, rows or 1]: the difference from the unprobed loss or, for central probes, from that at −μ."""
@@ -116,6 +130,10 @@ class Answer:
     def from_proto(reply: pb.QueryReply) -> "Answer":
         tensors = {name: decode(getattr(reply, name), name) for name in ANSWER_FIELDS if reply.HasField(name)}
         return Answer(first_row=reply.first_row, first_probe=reply.first_probe, **tensors)
+
+
+def _noise_from_proto(noise: pb.Noise) -> Noise:
+    return Noise(noise.input, noise.sigma, decode(noise.seeds, "the noise's seeds"), noise.draws, noise.first_draw)
 
 
 def _probes_to_proto(probes: Probes) -> pb.QueryRequest:

@@ -11,6 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
+_MIXING = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)), (31, 0))
+
 
 def derive_seed(seed: int, label: str) -> int:
     """A 64-bit number that depends on both arguments, and on nothing else."""
@@ -27,10 +30,23 @@ def signs(
 ) -> torch.Tensor:
     """Values `start` to `start + count` of each seed's direction for tensor `name`: float32 [seeds, count]."""
     first, skip = divmod(start, 64)
-    keys = np.array([derive_seed(seed, name) for seed in seeds], np.uint64)[:, None]
-    words = keys + np.arange(first + 1, first + (skip + count + 63) // 64 + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
-    words = (words ^ words >> 30) * 0xBF58476D1CE4E5B9
-    words = (words ^ words >> 27) * 0x94D049BB133111EB
-    octets = torch.from_numpy((words ^ words >> 31).astype("<u8", copy=False).view(np.uint8)).to(device)
+    keys = as_keys([derive_seed(seed, name) for seed in seeds]).to(device)
+    octets = splitmix(keys, first, (skip + count + 63) // 64).view(torch.uint8)
     values = torch.nn.functional.embedding(octets.int(), _signs_of_bytes(octets.device))
     return values.flatten(1)[:, skip : skip + count]
+
+
+def as_keys(numbers: Sequence[int]) -> torch.Tensor:
+    """Numbers from 0 to 2**64 − 1 as int64 with the same bits."""
+    return torch.from_numpy(np.array(numbers, np.uint64).view(np.int64))
+
+
+def splitmix(keys: torch.Tensor, first: int, count: int) -> torch.Tensor:
+    """Outputs `first` to `first + count` of SplitMix64 from each key, as int64 [keys, count] on the keys' device."""
+    words = keys[:, None] + torch.arange(first + 1, first + count + 1, device=keys.device).mul_(_GOLDEN)
+    for shift, factor in _MIXING:
+        # torch has no arithmetic on uint64, and shifts the sign of an int64 in.
+        words ^= (words >> shift).bitwise_and_((1 << 64 - shift) - 1)
+        if factor:
+            words *= factor
+    return words

@@ -25,6 +25,7 @@ from ..protos.errors import (
 )
 from .description import FREE, Description, Input, Tunable, fits, shape_text
 from .losses import LOSSES, Targets
+from .noise import MOST_DRAWS, Noise
 from .offset import Offset
 from .probes import (
     InputBasis,
@@ -37,6 +38,7 @@ from .probes import (
     WeightDirections,
 )
 from .query import Query
+from .smoothable import noisy_input
 
 MU_RANGE = (1e-12, 1e6)
 MAX_RANK = 256
@@ -51,10 +53,10 @@ def checked(query: Query, model: Description) -> Query:
         raise InvalidArgument("the model is not a classifier, so it has no labels")
     if query.want_outputs and not model.outputs_shared:
         raise NotPermitted("the owner does not share the model's outputs; ask for losses or labels")
-    if not query.wants_base and query.probes is None:
-        raise InvalidArgument("the query asks for nothing")
+    if (query.wants_base or query.probes is not None) == (voting := query.noise is not None):
+        raise InvalidArgument("a query for votes can ask for nothing else" if voting else "the query asks for nothing")
     needs_targets = query.want_losses or query.probes is not None
-    for kind, asked in (("labels", query.want_labels), ("losses", needs_targets)):
+    for kind, asked in (("labels", query.want_labels or voting), ("losses", needs_targets)):
         if asked and kind not in model.queries:
             raise NotPermitted(f"the owner does not offer you {kind}")
     return replace(
@@ -62,16 +64,19 @@ def checked(query: Query, model: Description) -> Query:
         targets=checked_targets(query.targets, query.rows, query.loss, model) if needs_targets else None,
         offset=checked_offset(query.offset, model),
         probes=None if query.probes is None else _probes(query.probes, query, model),
+        noise=None if query.noise is None else _noise(query.noise, query.rows, model),
+        label_draws=model.label_draws,
     )
 
 
 def require_within_limits(query: Query, model: Description) -> None:
     """For one request. The client splits a larger query by itself."""
-    output_values = query.want_outputs * query.rows * abs(math.prod(model.output_shape))
+    row_values = query.rows * (query.draws + query.want_outputs * abs(math.prod(model.output_shape)))
     for what, amount, limit in (
         ("rows", query.rows, model.limits.rows),
         ("probes", query.differences_shape[0], model.limits.probes),
-        ("values in its answer", math.prod(query.differences_shape) + output_values, model.limits.reply_values),
+        ("draws", query.draws, model.limits.probes),
+        ("values in its answer", math.prod(query.differences_shape) + row_values, model.limits.reply_values),
         ("values in its offset's steps", query.offset.work(model), model.limits.step_values),
     ):
         if amount > limit:
@@ -80,7 +85,7 @@ def require_within_limits(query: Query, model: Description) -> None:
 
 def is_quick(query: Query, model: Description) -> bool:
     """Whether the answer is sure to fit in the one message of a QuickQuery."""
-    outputs = query.want_outputs * math.prod(model.output_shape)
+    outputs = query.draws + query.want_outputs * math.prod(model.output_shape)
     unknown = query.want_outputs and FREE in model.output_shape
     return not unknown and 4 * (math.prod(query.differences_shape) + query.rows * (4 + outputs)) <= MESSAGE_BYTES
 
@@ -232,6 +237,15 @@ def _probes(probes: Probes, query: Query, model: Description) -> Probes:
             return probes
     _require_known(probes.input, query.inputs, "input")
     return _input_probes(probes, query.inputs[probes.input])
+
+
+def _noise(noise: Noise, rows: int, model: Description) -> Noise:
+    noisy_input(model, noise.input, noise.sigma)
+    if noise.seeds.dtype != torch.int64 or noise.seeds.shape != (rows,):
+        raise WrongShape(f"the noise needs one int64 seed for each of the {rows} rows")
+    if noise.draws < 1 or not 0 <= noise.first_draw <= MOST_DRAWS - noise.draws:
+        raise WrongIndex("the noise needs at least one draw, and draws are numbered from 0 to 2**32 - 1")
+    return noise
 
 
 def _require_gentle(move: float, model: Description) -> None:

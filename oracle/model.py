@@ -10,8 +10,9 @@ import torch
 
 from ..core.description import Description, Limits, Tunable
 from ..core.losses import Loss
+from ..core.smoothable import smoothing
 from ..core.trial import agree
-from ..protos.errors import BadModel
+from ..protos.errors import BadModel, InvalidArgument
 from . import mounting
 from .difference import DifferenceEngine, Unsupported
 from .difference.program import translate
@@ -73,6 +74,9 @@ def load(name: str, settings: ModelSettings) -> Model:
         problems.append("share_weights shares the tunable tensors, and there are none; set tunable")
     if settings.tunable and "losses" not in settings.queries:
         problems.append('tuning is done by losses; add "losses" to queries, or leave out tunable')
+    asked_losses = "queries" in settings.model_fields_set and "losses" in settings.queries
+    if settings.smoothing and (asked_losses or settings.tunable or settings.share_outputs):
+        problems.append("a smoothed model gives only labels; offer losses, outputs or tuning under another model name")
     if tensors is not None:
         problems += mounting.alias_problems(settings.aliases, tensors)
     inputs = {spec.name for spec in prepared.trial.inputs}
@@ -94,7 +98,7 @@ def load(name: str, settings: ModelSettings) -> Model:
         notes.append(f"ONNX Runtime runs on the CPU: {error}")
         general = GeneralEngine(prepared, moved, Hardware.choose(str(CPU), settings.memory))
     difference = None
-    if settings.path != "general":
+    if settings.path != "general" and not settings.smoothing:
         try:
             difference = hardware.compute(lambda: _difference_engine(prepared, moved, general, hardware, settings))
         except Unsupported as reason:
@@ -119,9 +123,20 @@ def load(name: str, settings: ModelSettings) -> Model:
         limits=_limits(prepared, tensors, settings),
         queries=settings.queries,
     )
+    description = _smoothed(description, settings)
     offsets = OffsetCache(description, (difference or general).hardware)
     real_names = mounting.real_names(settings.aliases)
     return Model(description, prepared, losses, general, difference, offsets, tuple(notes), real_names, mounts)
+
+
+def _smoothed(description: Description, settings: ModelSettings) -> Description:
+    if (asked := settings.smoothing) is None:
+        return description
+    try:
+        found = smoothing(description, asked.input, asked.sigma, asked.n, asked.alpha)
+    except InvalidArgument as error:
+        raise BadModel(f"smoothing: {error}") from None
+    return dataclasses.replace(description, smoothing=found, queries=("labels",))
 
 
 def _aliased(tensors: Mapping[str, Tunable], aliases: Mapping[str, str]) -> dict[str, Tunable]:

@@ -49,8 +49,9 @@ def plan(model: Model, query: Query, mount: Mount | None = None) -> Plan:
         why = "the model's rows depend on one another, and this many" if fitting else "rows of this size"
         raise TooLarge(f"{why} do not fit in the oracle's memory; {most}")
     chunk = min(engine.hardware.rows(*sizes), _MOST_ROWS) if facts.independent_rows else query.rows
+    rows = query.rows * max(query.draws, query.label_draws)
     # Chunks of about one size need fewer compiled kernels than full ones and a remainder.
-    return Plan(model, query, engine, fixed or math.ceil(query.rows / math.ceil(query.rows / chunk)), mount)
+    return Plan(model, query, engine, fixed or math.ceil(rows / math.ceil(rows / chunk)), mount)
 
 
 def probes_front_ends(query: Query, mount: Mount) -> bool:

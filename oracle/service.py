@@ -15,7 +15,7 @@ from ..core.query import Answer, Query
 from ..core.validation import checked, is_quick, require_within_limits
 from ..protos import codec, errors
 from ..protos import oracle_pb2 as pb
-from . import answering, planning, replies
+from . import planning, replies, voting
 from .access import View, view
 from .guard import Call, Guard
 from .ledger import Caller, Charge, Ledger, Order
@@ -171,10 +171,13 @@ def _require_bytes(size: int, limit: int) -> None:
 
 def _work(plan: planning.Plan, expansion: Expansion) -> Iterator[Answer]:
     offset = yield from expansion
-    yield from answering.answer(plan, offset)
+    yield from voting.answer(plan, offset)
 
 
 def _evaluations(block: Answer, query: Query) -> int:
     if block.differences is not None:
         return block.differences.numel() * (1 if query.per_row else query.rows)
-    return next((len(part) for part in (block.labels, block.losses, block.outputs) if part is not None), 0)
+    if block.votes is not None:
+        return block.votes.numel()
+    rows = next((len(part) for part in (block.labels, block.losses, block.outputs) if part is not None), 0)
+    return rows * query.label_draws

@@ -36,6 +36,13 @@ class LimitSettings(_Strict):
     offset: _Positive | None = None
 
 
+class SmoothingSettings(_Strict):
+    sigma: _Positive
+    n: Annotated[int, Field(ge=1, le=1 << 20)] = 100
+    alpha: _Positive = 0.001
+    input: str | None = None
+
+
 class TlsSettings(_Strict):
     certificate: Path
     private_key: Path
@@ -53,6 +60,7 @@ class ModelSettings(_Strict):
     aliases: dict[str, Annotated[str, Field(min_length=1)]] = {}
     plugins: _Files = ()
     key_plugins: dict[str, _Files] = {}
+    smoothing: SmoothingSettings | None = None
     limits: LimitSettings = LimitSettings()
 
     input_shapes: dict[str, tuple[Annotated[int, Field(gt=0)], ...]] = {}
@@ -149,7 +157,7 @@ def _problem(error: Any, path: Path) -> str:
     place = error["loc"]
     where = ".".join(map(str, place[2:] if place[0] == "models" and not is_toml(path) else place))
     if error["type"] == "extra_forbidden":
-        tables: dict[Any, type[_Strict]] = {"tls": TlsSettings, "limits": LimitSettings}
+        tables: dict[Any, type[_Strict]] = {"tls": TlsSettings, "limits": LimitSettings, "smoothing": SmoothingSettings}
         known = OracleSettings if len(place) == 1 else ModelSettings if len(place) == 3 else tables[place[-2]]
         if len(place) > 1 and place[-1] in OracleSettings.model_fields:
             return f"{where}: this is a setting of the whole oracle; move it above the first [table]"

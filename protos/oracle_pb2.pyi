@@ -33,7 +33,7 @@ class ModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("name", "version", "inputs", "output_shape", "classes", "losses", "tunable", "weights_shared", "independent_rows", "repeatable", "outputs_shared", "device", "path", "limits", "queries", "replicas")
+    __slots__ = ("name", "version", "inputs", "output_shape", "classes", "losses", "tunable", "weights_shared", "independent_rows", "repeatable", "outputs_shared", "device", "path", "limits", "queries", "replicas", "smoothing")
     class Input(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,17 @@ class Description(_message.Message):
         weight_probe: float
         offset: float
         def __init__(self, request_bytes: _Optional[int] = ..., rows: _Optional[int] = ..., probes: _Optional[int] = ..., reply_values: _Optional[int] = ..., step_values: _Optional[int] = ..., weight_probe: _Optional[float] = ..., offset: _Optional[float] = ...) -> None: ...
+    class Smoothing(_message.Message):
+        __slots__ = ("input", "sigma", "n", "alpha")
+        INPUT_FIELD_NUMBER: _ClassVar[int]
+        SIGMA_FIELD_NUMBER: _ClassVar[int]
+        N_FIELD_NUMBER: _ClassVar[int]
+        ALPHA_FIELD_NUMBER: _ClassVar[int]
+        input: str
+        sigma: float
+        n: int
+        alpha: float
+        def __init__(self, input: _Optional[str] = ..., sigma: _Optional[float] = ..., n: _Optional[int] = ..., alpha: _Optional[float] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +98,7 @@ class Description(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    SMOOTHING_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     inputs: _containers.RepeatedCompositeFieldContainer[Description.Input]
@@ -103,7 +115,8 @@ class Description(_message.Message):
     limits: Description.Limits
     queries: _containers.RepeatedScalarFieldContainer[str]
     replicas: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Description.Input, _Mapping]]] = ..., output_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., losses: _Optional[_Iterable[str]] = ..., tunable: _Optional[_Iterable[_Union[Description.Tunable, _Mapping]]] = ..., weights_shared: _Optional[bool] = ..., independent_rows: _Optional[bool] = ..., repeatable: _Optional[bool] = ..., outputs_shared: _Optional[bool] = ..., device: _Optional[str] = ..., path: _Optional[str] = ..., limits: _Optional[_Union[Description.Limits, _Mapping]] = ..., queries: _Optional[_Iterable[str]] = ..., replicas: _Optional[int] = ...) -> None: ...
+    smoothing: Description.Smoothing
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Description.Input, _Mapping]]] = ..., output_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., losses: _Optional[_Iterable[str]] = ..., tunable: _Optional[_Iterable[_Union[Description.Tunable, _Mapping]]] = ..., weights_shared: _Optional[bool] = ..., independent_rows: _Optional[bool] = ..., repeatable: _Optional[bool] = ..., outputs_shared: _Optional[bool] = ..., device: _Optional[str] = ..., path: _Optional[str] = ..., limits: _Optional[_Union[Description.Limits, _Mapping]] = ..., queries: _Optional[_Iterable[str]] = ..., replicas: _Optional[int] = ..., smoothing: _Optional[_Union[Description.Smoothing, _Mapping]] = ...) -> None: ...
 
 class Budget(_message.Message):
     __slots__ = ("remaining",)
@@ -182,8 +195,22 @@ class InputProbes(_message.Message):
     basis: Tensor
     def __init__(self, input: _Optional[str] = ..., coordinates: _Optional[_Union[Tensor, _Mapping]] = ..., directions: _Optional[_Union[InputProbes.Seeds, _Mapping]] = ..., cosines: _Optional[_Union[InputProbes.Cosines, _Mapping]] = ..., basis: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
+class Noise(_message.Message):
+    __slots__ = ("input", "sigma", "seeds", "first_draw", "draws")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    SIGMA_FIELD_NUMBER: _ClassVar[int]
+    SEEDS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_DRAW_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
+    input: str
+    sigma: float
+    seeds: Tensor
+    first_draw: int
+    draws: int
+    def __init__(self, input: _Optional[str] = ..., sigma: _Optional[float] = ..., seeds: _Optional[_Union[Tensor, _Mapping]] = ..., first_draw: _Optional[int] = ..., draws: _Optional[int] = ...) -> None: ...
+
 class QueryRequest(_message.Message):
-    __slots__ = ("fragment", "model", "version", "request_id", "inputs", "targets", "loss", "offset", "want_labels", "want_losses", "want_outputs", "weight_coordinates", "weight_directions", "input_probes", "mu", "central", "per_row", "evaluations_to_follow")
+    __slots__ = ("fragment", "model", "version", "request_id", "inputs", "targets", "loss", "offset", "want_labels", "want_losses", "want_outputs", "weight_coordinates", "weight_directions", "input_probes", "mu", "central", "per_row", "evaluations_to_follow", "noise")
     FRAGMENT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -202,6 +229,7 @@ class QueryRequest(_message.Message):
     CENTRAL_FIELD_NUMBER: _ClassVar[int]
     PER_ROW_FIELD_NUMBER: _ClassVar[int]
     EVALUATIONS_TO_FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    NOISE_FIELD_NUMBER: _ClassVar[int]
     fragment: bytes
     model: str
     version: str
@@ -220,10 +248,11 @@ class QueryRequest(_message.Message):
     central: bool
     per_row: bool
     evaluations_to_follow: int
-    def __init__(self, fragment: _Optional[bytes] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., loss: _Optional[str] = ..., offset: _Optional[_Union[Offset, _Mapping]] = ..., want_labels: _Optional[bool] = ..., want_losses: _Optional[bool] = ..., want_outputs: _Optional[bool] = ..., weight_coordinates: _Optional[_Union[WeightCoordinates, _Mapping]] = ..., weight_directions: _Optional[_Union[WeightDirections, _Mapping]] = ..., input_probes: _Optional[_Union[InputProbes, _Mapping]] = ..., mu: _Optional[float] = ..., central: _Optional[bool] = ..., per_row: _Optional[bool] = ..., evaluations_to_follow: _Optional[int] = ...) -> None: ...
+    noise: Noise
+    def __init__(self, fragment: _Optional[bytes] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., loss: _Optional[str] = ..., offset: _Optional[_Union[Offset, _Mapping]] = ..., want_labels: _Optional[bool] = ..., want_losses: _Optional[bool] = ..., want_outputs: _Optional[bool] = ..., weight_coordinates: _Optional[_Union[WeightCoordinates, _Mapping]] = ..., weight_directions: _Optional[_Union[WeightDirections, _Mapping]] = ..., input_probes: _Optional[_Union[InputProbes, _Mapping]] = ..., mu: _Optional[float] = ..., central: _Optional[bool] = ..., per_row: _Optional[bool] = ..., evaluations_to_follow: _Optional[int] = ..., noise: _Optional[_Union[Noise, _Mapping]] = ...) -> None: ...
 
 class QueryReply(_message.Message):
-    __slots__ = ("charged", "first_row", "first_probe", "labels", "losses", "outputs", "differences")
+    __slots__ = ("charged", "first_row", "first_probe", "labels", "losses", "outputs", "differences", "votes")
     CHARGED_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     FIRST_PROBE_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +260,7 @@ class QueryReply(_message.Message):
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     DIFFERENCES_FIELD_NUMBER: _ClassVar[int]
+    VOTES_FIELD_NUMBER: _ClassVar[int]
     charged: int
     first_row: int
     first_probe: int
@@ -238,7 +268,8 @@ class QueryReply(_message.Message):
     losses: Tensor
     outputs: Tensor
     differences: Tensor
-    def __init__(self, charged: _Optional[int] = ..., first_row: _Optional[int] = ..., first_probe: _Optional[int] = ..., labels: _Optional[_Union[Tensor, _Mapping]] = ..., losses: _Optional[_Union[Tensor, _Mapping]] = ..., outputs: _Optional[_Union[Tensor, _Mapping]] = ..., differences: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    votes: Tensor
+    def __init__(self, charged: _Optional[int] = ..., first_row: _Optional[int] = ..., first_probe: _Optional[int] = ..., labels: _Optional[_Union[Tensor, _Mapping]] = ..., losses: _Optional[_Union[Tensor, _Mapping]] = ..., outputs: _Optional[_Union[Tensor, _Mapping]] = ..., differences: _Optional[_Union[Tensor, _Mapping]] = ..., votes: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class QueryReplies(_message.Message):
     __slots__ = ("replies",)

@@ -83,7 +83,7 @@ class OpenInferenceBackend:
         self._split = independent or not repeatable or fixed_rows == 1
 
     def ask(self, query: Query, request_id: str) -> Answer:
-        assert query.probes is None and not query.offset
+        assert query.probes is None and query.noise is None and not query.offset
         head, answered = self._head, self._run(query.inputs, self._asked, split=self._split)
         output = answered.get(self._output)
         if output is None or not fits(output.shape[1:], head.shape):

@@ -11,6 +11,7 @@ import onnxruntime as ort
 import torch
 
 from ...core.export import LARGEST_SINGLE_FILE
+from ...core.front_end import providers
 from .graph import ONNX_DTYPES, name_of, operands, upstream
 
 CPU = torch.device("cpu")
@@ -92,12 +93,8 @@ def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: boo
     options.enable_cpu_mem_arena = False
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if device.type == "cuda":
-        if "CUDAExecutionProvider" not in ort.get_available_providers():
-            raise NoCuda("this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
-        cuda = {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, **cuda}))
+    if device.type == "cuda" and "CUDAExecutionProvider" not in ort.get_available_providers():
+        raise NoCuda("this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
     with tempfile.TemporaryDirectory() as folder:
         source: bytes | Path = Path(folder, "model.onnx")
         if size > LARGEST_SINGLE_FILE:
@@ -105,7 +102,7 @@ def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: boo
         else:
             source = proto.SerializeToString()
         # With its fallback on, the runtime prints a failure and tries again on the CPU.
-        session = ort.InferenceSession(source, options, providers, enable_fallback=False)
+        session = ort.InferenceSession(source, options, providers(device), enable_fallback=False)
     if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
         raise NoCuda(
             "ONNX Runtime could not start its CUDA provider; it needs the CUDA and cuDNN that it was built for"

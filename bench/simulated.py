@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..client import RemoteModel
-from ..client.backend import Meter
+from ..client.backend import Meter, by_draws
 from ..core import losses
 from ..core.offset import with_scales
 from ..core.probes import InputCoordinates, InputProbes, WeightCoordinates, WeightDirections
@@ -38,9 +38,11 @@ class _Autograd:
         self.description, self.meter = replace(self._model.description, path="simulated"), Meter(None)
 
     def ask(self, query: Query, request_id: str) -> Answer:
+        if query.noise is not None:
+            return by_draws(query, RemoteModel(self, offset=query.offset).predict)
         self.meter.count(evaluations=query.evaluations)
         probes, head = query.probes, self._model.prepared.head
-        offset = query.offset.expanded(query.offset.dense, self.description, self._device)
+        offset = query.offset.expanded(self.description, device=self._device)
         moved = {name: x.detach().to(self._device) for name, x in (*query.inputs.items(), *offset.items())}
         if isinstance(probes, WeightDirections):
             probes = with_scales(probes, self.description)

@@ -80,7 +80,7 @@ class Query:
             mu=self.mu,
             central=self.central,
             per_row=self.per_row,
-            noise=None if self.noise is None else pb.Noise(**vars(self.noise) | {"seeds": encode(self.noise.seeds)}),
+            noise=None if self.noise is None else _noise_to_proto(self.noise),
         )
         if self.probes is not None:
             request.MergeFrom(_probes_to_proto(self.probes))
@@ -130,6 +130,11 @@ class Answer:
     def from_proto(reply: pb.QueryReply) -> "Answer":
         tensors = {name: decode(getattr(reply, name), name) for name in ANSWER_FIELDS if reply.HasField(name)}
         return Answer(first_row=reply.first_row, first_probe=reply.first_probe, **tensors)
+
+
+def _noise_to_proto(noise: Noise) -> pb.Noise:
+    seeds = encode(noise.seeds)
+    return pb.Noise(input=noise.input, sigma=noise.sigma, seeds=seeds, first_draw=noise.first_draw, draws=noise.draws)
 
 
 def _noise_from_proto(noise: pb.Noise) -> Noise:

@@ -7,6 +7,7 @@ Word j is output j of SplitMix64 started at the key. Value i is −1 where bit i
 import functools
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,9 +45,11 @@ def as_keys(numbers: Sequence[int]) -> torch.Tensor:
 def splitmix(keys: torch.Tensor, first: int, count: int) -> torch.Tensor:
     """Outputs `first` to `first + count` of SplitMix64 from each key, as int64 [keys, count] on the keys' device."""
     words = keys[:, None] + torch.arange(first + 1, first + count + 1, device=keys.device).mul_(_GOLDEN)
+    mixed: Any = words.numpy() if words.is_cpu else words  # in place either way; numpy is the quicker
     for shift, factor in _MIXING:
-        # torch has no arithmetic on uint64, and shifts the sign of an int64 in.
-        words ^= (words >> shift).bitwise_and_((1 << 64 - shift) - 1)
+        high = mixed >> shift
+        high &= (1 << 64 - shift) - 1  # torch has no arithmetic on uint64, and an int64 shifts its sign in
+        mixed ^= high
         if factor:
-            words *= factor
+            mixed *= factor
     return words

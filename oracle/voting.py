@@ -27,7 +27,7 @@ def _votes(plan: Plan, noise: Noise, offset: Tensors) -> Iterator[Answer]:
     inputs = {name: x.to(plan.engine.device) for name, x in plan.query.inputs.items()}
     size = sum(x[0].numel() for x in inputs.values())
     for tile in noise.tiles(inputs, max(plan.chunk, min(_LEAST_ROWS, _LEAST_VALUES // size))):
-        labels = []
+        labels: list[torch.Tensor] = []
         for block in answering.answer(replace(plan, query=Query(tile.inputs, want_labels=True)), offset):
             if labels:
                 yield Answer()

@@ -1,12 +1,14 @@
 """The hosting and protocol pages against the product: a client written from them must work."""
 
 import hashlib
+import math
 import re
 import struct
 from pathlib import Path
 
 import torch
 
+from zoracle.core.noise import Noise
 from zoracle.core.offset import Offset
 from zoracle.core.probes import WeightDirections
 from zoracle.core.signs import derive_seed, signs
@@ -34,6 +36,16 @@ def test_the_formula_and_the_vectors_of_signs_are_the_products():
     assert low_rank[0].tolist() == product and f"`{product}`" in PROTOCOL
 
 
+def test_the_formula_and_the_vector_of_noise_are_the_products():
+    exec(re.search(r"```python\n(def normal.*?)```", PROTOCOL, re.DOTALL)[1], scope := vars(math) | {"struct": struct})
+    seeds = [0, 7, 2**64 - 1]
+    for size, first in ((1, 0), (3, 2), (64, 2**32 - 5)):
+        found = Noise.of("x", 0.5, seeds, 5, first).added(torch.ones(3, size))
+        wanted = [[[scope["normal"](s, first + d, i, size) for i in range(size)] for s in seeds] for d in range(5)]
+        torch.testing.assert_close(found, 1 + 0.5 * torch.tensor(wanted), atol=2e-5, rtol=0)
+    assert f"`{[round(scope['normal'](7, 2, i, 3), 4) for i in range(3)]}`" in PROTOCOL
+
+
 def test_digests_are_as_specified(model):
     start = sha(sha(b"w"), struct.pack("<2f", 1, -2))
     space = sha(struct.pack("<2Q", 0, 0), sha(b"w"), struct.pack("<d", 0.5))
@@ -56,5 +68,6 @@ def test_each_listed_reason_has_its_listed_code():
 
 def test_every_setting_is_documented():
     tables = settings.OracleSettings, settings.TlsSettings, settings.ModelSettings, settings.LimitSettings
+    tables += (settings.SmoothingSettings,)
     names = {name for table in tables for name in table.model_fields} - {"models"}
     assert {name for name in names if not re.search(rf"`(tls\.)?{name}`", HOSTING)} == set()

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PROTOC := $(BIN)/python -m grpc_tools.protoc -Izoracle/protos=protos zoracle/protos/oracle.proto zoracle/protos/open_inference.proto
-GENERATED := oracle_pb2.py oracle_pb2.pyi oracle_pb2_grpc.py open_inference_pb2.py open_inference_pb2.pyi
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Izoracle/protos=protos zoracle/protos/oracle.proto zoracle/protos/private.proto zoracle/protos/open_inference.proto
+GENERATED := oracle_pb2.py oracle_pb2.pyi oracle_pb2_grpc.py private_pb2.py private_pb2.pyi private_pb2_grpc.py open_inference_pb2.py open_inference_pb2.pyi
 
 .PHONY: demo test lint protos generate
 

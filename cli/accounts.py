@@ -27,7 +27,7 @@ Per = Annotated[Literal["day", "week", "month"] | None, typer.Option(help="Renew
 Unlimited = Annotated[bool, typer.Option("--unlimited", help="In place of --budget.")]
 LedgerAt = Annotated[str | None, typer.Option("--ledger", help="In place of the one that the settings name.")]
 Day = Annotated[datetime.datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="In UTC.")]
-_PERMISSIONS = "Any of labels, losses, outputs, tuning and weights, separated by commas."
+_PERMISSIONS = "Any of labels, losses, outputs, tuning, weights and private, separated by commas."
 
 
 @keys.command()
@@ -35,7 +35,9 @@ def create(
     config: Config,
     name: Name,
     models: Models = None,
-    allow: Annotated[str, typer.Option(help=_PERMISSIONS)] = "labels,losses",
+    allow: Annotated[
+        str | None, typer.Option(help=f"{_PERMISSIONS} By default labels,losses, or private for a private model.")
+    ] = None,
     budget: Budget = None,
     per: Per = None,
     unlimited: Unlimited = False,
@@ -43,9 +45,16 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a key and print its secret, which is not stored and cannot be shown again."""
+    from ..oracle.settings import read_settings
+
     _require_one(budget, unlimited)
-    with _opened(config, ledger, create=True) as (store, served):
-        _secret(name, store.create(name, _chosen(models, served, served), _split(allow), budget, per), as_json)
+    private = read_settings(config, {"ledger": ledger}).private
+    with _opened(config, ledger, create=not private) as (store, served):
+        chosen = _chosen(models, served, served)
+        usual = ",".join("private" if model in private else "labels,losses" for model in chosen)
+        _secret(name, store.create(name, chosen, _split(usual if allow is None else allow), budget, per), as_json)
+    if private.keys() & chosen:
+        output.say("it can spend no privacy until `zoracle data-sets share` gives it a share")
 
 
 @keys.command("list")
@@ -149,7 +158,7 @@ def usage(
         typer.echo(text.getvalue().encode(), nl=False)
     else:
         total = sum(line.evaluations for line in lines)
-        output.result({"usage": [*map(asdict, lines)], "evaluations": total}, as_json, _columns(rows))
+        output.result({"usage": [*map(asdict, lines)], "evaluations": total}, as_json, columns(rows))
 
 
 @contextlib.contextmanager
@@ -171,7 +180,7 @@ def _opened(
     with Database(settings.ledger, create=create) as database:
         if not database.exists:
             raise InvalidArgument(f"there is no ledger at {database.name}; `serve` and `keys create` make one")
-        yield Keys(database), list(settings.models)
+        yield Keys(database), settings.names
 
 
 @contextlib.contextmanager
@@ -219,10 +228,10 @@ def _accounts(store: "Keys", name: str | None, as_json: bool) -> None:
         ]
         for a in accounts
     ]
-    output.result({"keys": [*map(asdict, accounts)]}, as_json, _columns([header, *rows]))
+    output.result({"keys": [*map(asdict, accounts)]}, as_json, columns([header, *rows]))
 
 
-def _columns(rows: Sequence[Sequence[Any]]) -> str:
+def columns(rows: Sequence[Sequence[Any]]) -> str:
     cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) or "-" for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligns = [">" if any(isinstance(cell, int) for cell in column) else "<" for column in zip(*rows, strict=True)]

@@ -11,6 +11,7 @@ from .options import Force, Json, Source, grouped
 
 if TYPE_CHECKING:
     from ..core.description import Description
+    from ..oracle import Report
 
 
 @grouped(settings=options.SERVING)
@@ -20,8 +21,8 @@ def check(source: Source, settings: dict[str, Any], as_json: Json = False) -> No
 
     report = oracle.check(source, **settings)
     lines = [*(f"note: {note}" for note in report.notes), *(f"problem: {problem}" for problem in report.problems)]
-    parts = [*map(reports.report_text, report.models), "\n".join(lines)]
-    fields = {"ok": not report.problems, "models": [*map(reports.report_fields, report.models)]}
+    parts = [*_texts(report), "\n".join(lines)]
+    fields = {"ok": not report.problems, **_fields(report)}
     output.result(fields | {"notes": report.notes, "problems": report.problems}, as_json, "\n\n".join(parts))
     raise typer.Exit(bool(report.problems))
 
@@ -44,10 +45,9 @@ def serve(
     def ready(started: running.Started) -> None:
         # In a log, stderr holds JSON lines alone.
         if sys.stderr.isatty():
-            output.say("\n\n".join(map(reports.report_text, started.models)))
+            output.say("\n\n".join(_texts(started)))
         fields = {"address": started.address, "metrics": started.metrics}
-        models = [*map(reports.report_fields, started.models)]
-        output.result(fields | {"models": models}, as_json, f"listening on {started.address}")
+        output.result(fields | _fields(started), as_json, f"listening on {started.address}")
 
     if devices is None:
         running.run(source, settings, log, ready)
@@ -83,3 +83,13 @@ def apply(
     output.require_writable(out, force, [source, plugin, *(data or ())])
     oracle.apply(source, Plugin.load(plugin), out, batches=inputs if data else None, model=model)
     output.result({"out": str(out)}, as_json, f"wrote {out}")
+
+
+def _texts(served: "Report | running.Started") -> list[str]:
+    private = (reports.private_text(one.description, one.budget, one.notes) for one in served.private)
+    return [*map(reports.report_text, served.models), *private]
+
+
+def _fields(served: "Report | running.Started") -> dict[str, Any]:
+    private = [reports.private_fields(one.description, one.budget) | {"notes": one.notes} for one in served.private]
+    return {"models": [*map(reports.report_fields, served.models)], "private": private}

@@ -7,6 +7,7 @@ from . import output
 
 if TYPE_CHECKING:
     from ..core.description import Description
+    from ..core.private_query import PrivateBudget, PrivateDescription
     from ..oracle.check import ModelReport
 
 _LISTED = 12
@@ -22,7 +23,7 @@ def description_text(model: "Description", **more: Any) -> str:
     tensors = list(model.tunable.values())
     lines = {
         "model": f"{model.name}, version {model.version}",
-        "input": "; ".join(f"{spec.name}: {spec.dtype} {shape_text(spec.shape)}" for spec in model.inputs),
+        "input": _inputs(model),
         "output": f"{model.classes:,} classes" if model.classes else f"values {shape_text(model.output_shape)}",
         "losses": ", ".join(model.losses),
         "answers": ", ".join(
@@ -46,3 +47,30 @@ def report_fields(report: "ModelReport") -> dict[str, Any]:
 def report_text(report: "ModelReport") -> str:
     text = description_text(report.description, output_kind=report.output_kind, precision=report.precision)
     return "\n".join([text, *(f"note: {note}" for note in report.notes), *(f"exposed by {e}" for e in report.exposes)])
+
+
+def private_fields(about: "PrivateDescription", budget: "PrivateBudget") -> dict[str, Any]:
+    spending = {name: getattr(budget, name) for name in ("delta", "epsilon", "epsilon_spent", "epsilon_remaining")}
+    private = {name: value for name, value in vars(about).items() if name not in ("model", "training_mu")}
+    return description_fields(about.model) | private | spending | {"training_epsilon": about.training_epsilon or None}
+
+
+def private_text(about: "PrivateDescription", budget: "PrivateBudget", notes: tuple[str, ...] = (), **more: Any) -> str:
+    model = about.model
+    lines = {
+        "private_model": f"{model.name}, version {model.version}",
+        "input": _inputs(model),
+        "output": f"{model.classes:,} classes",
+        "answers": ", ".join(model.queries),
+        "teachers": f"1, by DP-SGD at epsilon {about.training_epsilon:.3g}" if about.training_mu else about.teachers,
+        "budget": f"epsilon {budget.epsilon:.3g} at delta {budget.delta:g}, for the whole data set",
+        "epsilon_spent": budget.epsilon_spent,
+        "epsilon_remaining": budget.epsilon_remaining,
+    }
+    return "\n".join([output.table(lines | more), *(f"note: {note}" for note in notes)])
+
+
+def _inputs(model: "Description") -> str:
+    from ..core.description import shape_text
+
+    return "; ".join(f"{spec.name}: {spec.dtype} {shape_text(spec.shape)}" for spec in model.inputs)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from ..oracle import Server
     from ..oracle.check import ModelReport
+    from ..oracle.private.catalog import PrivateReport
 
 Level = Literal["debug", "info", "warning", "error"]
 RELOAD: int | None = getattr(signal, "SIGHUP", None)  # Windows has none
@@ -24,6 +25,7 @@ class Started:
     address: str
     metrics: str | None
     models: list["ModelReport"]
+    private: list["PrivateReport"]
 
 
 def run(
@@ -39,15 +41,17 @@ def run(
     from .. import oracle
     from ..oracle.check import model_report
     from ..oracle.monitoring import note
+    from ..oracle.private.catalog import private_report
 
     start_log(level)
     with oracle.serve(source, **settings) as server:
         caught(signal.SIGTERM, signal.SIGINT, into=signals)
-        started = Started(server.address, server.metrics_address, [*map(model_report, server.models.values())])
-        for report in started.models:
-            about = report.description
+        private = [private_report(one, server.oracle.database) for one in server.oracle.private.values()]
+        started = Started(server.address, server.metrics_address, [*map(model_report, server.models.values())], private)
+        served = [(one.description, one.notes) for one in started.models]
+        for about, notes in served + [(one.description.model, one.notes) for one in private]:
             fields = {"model": about.name, "version": about.version, "device": about.device, "path": about.path}
-            note(logging.INFO, "serving", exc_info=False, address=server.address, **fields, notes=report.notes)
+            note(logging.INFO, "serving", exc_info=False, address=server.address, **fields, notes=notes)
         ready(started)
         while wanted() and (number := next_signal(signals)) in (None, RELOAD):
             if number is not None:

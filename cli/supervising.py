@@ -46,7 +46,7 @@ def run(source: Path, settings: dict[str, Any], level: Level, ready: Callable[[S
         started = [*map(_started, pipes, chosen)]
         running.caught(signal.SIGTERM, signal.SIGINT, into=signals)
         metrics = ",".join(one.metrics for one in started if one.metrics) or None
-        ready(Started(",".join(one.address for one in started), metrics, started[0].models))
+        ready(Started(",".join(one.address for one in started), metrics, started[0].models, started[0].private))
         while (received := running.next_signal(signals)) in (None, running.RELOAD):
             for process, device in zip(processes, chosen, strict=True):
                 if not process.is_alive() or process.pid is None:

@@ -6,11 +6,12 @@ import os
 from typing import Unpack
 
 from ..core.storage import PathLike
-from ..protos.errors import InvalidArgument, NotAnOracle, Unreachable
+from ..protos.errors import InvalidArgument, NotAnOracle, PrivateModel, Unreachable
 from .backend import Backend, Meter
 from .channels import Security, addresses, with_metadata
 from .model import RemoteModel
 from .open_inference import Declared, OpenInferenceBackend
+from .private import Teachers
 from .replicas import Replica, Replicas
 from .transport import OracleBackend
 
@@ -53,9 +54,10 @@ def connect(
     with contextlib.ExitStack() as opened:
         members = [Replica(one, opened.enter_context(security.channel(one))) for one in addresses(address)]
         try:
-            backend: Backend | None = OracleBackend(
-                Replicas(members, patience), model, meter, security.metadata, deadline, parallel
-            )
+            replicas = Replicas(members, patience)
+            backend: Backend | None = OracleBackend(replicas, model, meter, security.metadata, deadline, parallel)
+        except PrivateModel:
+            backend = Teachers(replicas, model, meter, security.metadata, deadline)
         except NotAnOracle:
             if len(members) > 1:
                 raise

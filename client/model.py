@@ -20,6 +20,7 @@ from ..core.validation import checked, checked_offset
 from ..protos.errors import InvalidArgument, WrongDtype
 from .backend import Backend, Tag, by_draws, by_passes
 from .input_gradient import InputGradient, InputProbing, with_gradient
+from .private import Teachers
 
 Array = torch.Tensor | np.ndarray | Sequence[Any]
 Inputs = Array | Mapping[str, Array]
@@ -53,6 +54,13 @@ class RemoteModel:
     def remaining(self) -> int | None:
         """Evaluations left under both the owner's budget and the caller's own; None if there is neither."""
         return min((n for n in (self.backend.remaining(), self.backend.meter.remaining) if n is not None), default=None)
+
+    @property
+    def teachers(self) -> Teachers:
+        """Of a private model: its noisy queries, and what is left of its privacy budget."""
+        if not isinstance(self.backend, Teachers):
+            raise InvalidArgument(f"{self.description.name} is not a private model, so it has no teachers to ask")
+        return self.backend
 
     @property
     def sends_passes(self) -> bool:
@@ -154,6 +162,8 @@ class RemoteModel:
 
     def ask(self, query: Query) -> Answer:
         """Any query, at this view's offset and behind its front-ends."""
+        if isinstance(self.backend, Teachers):
+            raise self.backend.refusal()
         query = checked(replace(query, offset=self.offset), self.description)
         meter, cost = self.backend.meter, query.evaluations
         if (isinstance(query.probes, InputProbes) or query.noise is not None) and self.sends_passes:

@@ -22,7 +22,7 @@ from .offsets import in_full
 from .replicas import Replica, Replicas, Stop
 from .splitting import Piece, pieces
 
-_FREE_CALL_SECONDS = 10
+FREE_CALL_SECONDS = 10
 # A quick query sends nothing until it is done, so it must be short as well as small.
 _QUICK_EVALUATIONS = 256
 
@@ -49,7 +49,7 @@ class OracleBackend:
     ) -> None:
         self._replicas, self.meter, self._metadata, self._deadline = replicas, meter, metadata, deadline
         asked = pb.ModelRequest(model=model)
-        reply = replicas.call(lambda r: r.stub.Describe(asked, _FREE_CALL_SECONDS, metadata), patient=False)
+        reply = replicas.call(lambda r: r.stub.Describe(asked, FREE_CALL_SECONDS, metadata), patient=False)
         self.description = Description.from_proto(reply)
         self._model = pb.ModelRequest(model=self.description.name, version=self.description.version)
         self._parallel = parallel or max(len(replicas.members), self.description.replicas)
@@ -57,7 +57,7 @@ class OracleBackend:
 
     def remaining(self) -> int | None:
         asked = pb.ModelRequest(model=self.description.name)
-        reply = self._replicas.call(lambda r: r.stub.GetBudget(asked, _FREE_CALL_SECONDS, self._metadata))
+        reply = self._replicas.call(lambda r: r.stub.GetBudget(asked, FREE_CALL_SECONDS, self._metadata))
         return reply.remaining if reply.HasField("remaining") else None
 
     def weights(self) -> dict[str, torch.Tensor]:

@@ -4,6 +4,19 @@ from .apply import apply
 from .check import Report, check
 from .embedding import Oracle, add_oracle
 from .network import SERVER_OPTIONS
+from .private.owner import bring_teachers, create_data_set, open_data_set
 from .server import Server, serve
 
-__all__ = ["SERVER_OPTIONS", "Oracle", "Report", "Server", "add_oracle", "apply", "check", "serve"]
+__all__ = [
+    "SERVER_OPTIONS",
+    "Oracle",
+    "Report",
+    "Server",
+    "add_oracle",
+    "apply",
+    "bring_teachers",
+    "check",
+    "create_data_set",
+    "open_data_set",
+    "serve",
+]

@@ -1,10 +1,10 @@
 """What one caller gets of the models that are served."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from ..core.description import Description
-from ..protos.errors import NotPermitted, UnknownModel, VersionMismatch
+from ..protos.errors import NotPermitted, PrivateModel, UnknownModel, VersionMismatch
 from .ledger import Caller
 from .model import Model
 from .mounting import Mount
@@ -19,17 +19,24 @@ class View:
     description: Description
 
 
-def view(models: Mapping[str, Model], caller: Caller, name: str, version: str) -> View:
-    """An empty `name` is the caller's only model, and an empty `version` is any."""
+def chosen(served: Collection[str], caller: Caller, name: str, what: str = "model") -> str:
+    """An empty `name` is the caller's only model."""
     # A model that is barred to a key looks to it like one that does not exist.
-    known = [known for known in models if caller.on(known)]
+    known = [known for known in served if caller.on(known)]
     if not known:
-        raise NotPermitted("your key is for none of this oracle's models")
+        raise NotPermitted(f"your key is for none of this oracle's {what}s" if served else f"the oracle has no {what}")
     if not name and len(known) == 1:
-        name = known[0]
+        return known[0]
     if name not in known:
-        asked = f"has no model {name[:200]!r}" if name else "has several models"
+        asked = f"has no {what} {name[:200]!r}" if name else f"has several {what}s"
         raise UnknownModel(f"the oracle {asked}; choose one of {', '.join(known)}")
+    return name
+
+
+def view(models: Mapping[str, Model], private: Collection[str], caller: Caller, name: str, version: str) -> View:
+    """Of the `private` models only the names are here, so no noiseless query can reach one. Any `version` if empty."""
+    if (name := chosen([*models, *private], caller, name)) not in models:
+        raise PrivateModel(f"{name} is private: it gives only noisy answers, as to `distill`")
 
     model, allowed = models[name], caller.on(name)
     whole, mount = model.description, model.mounts.get(caller.key, model.mounts[""])

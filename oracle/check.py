@@ -10,6 +10,7 @@ from .catalog import load_models
 from .ledger import Account, Database, Keys
 from .model import Model
 from .network import network_problems
+from .private.catalog import PrivateReport, load_private, private_report
 from .settings import OracleSettings, read_settings
 
 _EXPOSES = {
@@ -40,6 +41,7 @@ class Report:
     models: list[ModelReport] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    private: list[PrivateReport] = field(default_factory=list)
 
 
 def check(source: PathLike, **options: Any) -> Report:
@@ -49,14 +51,16 @@ def check(source: PathLike, **options: Any) -> Report:
     except BadModel as error:
         return Report(problems=list(error.problems))
     models, problems = load_models(settings)
-    notes = _hosting_notes(settings)
+    ensembles, more = load_private(settings, models)
+    notes, private, problems = _hosting_notes(settings), [], problems + more
     try:
         with Database(settings.ledger, create=False) as database:
             notes.insert(0, f"the ledger is in {database.name}" + ("" if database.durable else ", and is lost on exit"))
             notes += _key_notes(Keys(database).accounts() if database.exists else [], settings)
+            private = [private_report(ensemble, database) for ensemble in ensembles.values()]
     except BadModel as error:
         problems += error.problems
-    return Report([*map(model_report, models.values())], [*network_problems(settings), *problems], notes)
+    return Report([*map(model_report, models.values())], [*network_problems(settings), *problems], notes, private)
 
 
 def model_report(model: Model) -> ModelReport:
@@ -86,7 +90,7 @@ def _hosting_notes(settings: OracleSettings) -> list[str]:
 
 
 def _key_notes(accounts: list[Account], settings: OracleSettings) -> list[str]:
-    active = [account for account in accounts if account.active and account.model in settings.models]
+    active = [account for account in accounts if account.active and account.model in settings.names]
     if not settings.keys:
         return ["the ledger has keys, but none is asked for until keys = true"] if active else []
     notes = [f"key {a.key} has {', '.join(a.permissions) or 'nothing'} on {a.model}" for a in active]

@@ -18,12 +18,15 @@ from .guard import Guard
 from .ledger import Database, Keys, Ledger
 from .model import Model
 from .monitoring import note
+from .private.catalog import load_private
+from .private.ensemble import Ensemble
+from .private.service import PrivateService
 from .service import Service
 from .settings import OracleSettings, read_settings
 
 # For the calls that are being refused while the queue is full.
 _SPARE_THREADS = 8
-_RELOADED = ("models", "budget", "free_repeats")
+_RELOADED = ("models", "private", "budget", "free_repeats")
 
 
 class Oracle:
@@ -32,15 +35,20 @@ class Oracle:
     def __init__(self, source: PathLike, options: Mapping[str, Any], settings: OracleSettings) -> None:
         self._source, self._options, self.settings = Path(source).absolute(), options, settings
         self._reloading = threading.Lock()
-        models = _loaded(settings)
+        models, private = _loaded(settings)
         self.database = Database(settings.ledger)
         self.guard = Guard(settings, Keys(self.database) if settings.keys else None)
         self._service = Service(models, settings, self._ledger(settings), self.guard)
+        self._private = PrivateService(private, self._service.ledger, self.guard, settings.keys)
         self.threads = ThreadPoolExecutor(settings.queue + _SPARE_THREADS, "zoracle-call")
 
     @property
     def models(self) -> Mapping[str, Model]:
         return self._service.models
+
+    @property
+    def private(self) -> Mapping[str, Ensemble]:
+        return self._private.models
 
     @property
     def spent(self) -> int:
@@ -52,7 +60,7 @@ class Oracle:
         return self.guard.metrics.registry
 
     def add_to(self, server: grpc.Server) -> None:
-        server.add_generic_rpc_handlers([self._service.handler(self.threads)])
+        server.add_generic_rpc_handlers([self._service.handler(self.threads), self._private.handler(self.threads)])
 
     def reload(self) -> None:
         """Read the settings and the models again, while the old ones go on answering. After an error they stay."""
@@ -62,12 +70,14 @@ class Oracle:
                 changed = [name for name, value in settings if value != getattr(self.settings, name)]
                 if fixed := [name for name in changed if name not in _RELOADED]:
                     raise BadModel(f"a change of {', '.join(fixed)} needs a restart; nothing was reloaded")
-                models = {name: self._kept(model, settings) for name, model in _loaded(settings).items()}
+                loaded, private = _loaded(settings)
+                models = {name: self._kept(model, settings) for name, model in loaded.items()}
                 ledger = self._ledger(settings)
             except Exception:
                 self.guard.metrics.reloads.labels("failed").inc()
                 raise
             self.settings, self._service.ledger, self._service.models = settings, ledger, models
+            self._private.ledger, self._private.models, self._service.private = ledger, private, tuple(private)
             self.guard.metrics.reloads.labels("ok").inc()
             note(logging.INFO, "reloaded", versions={name: m.description.version for name, m in models.items()})
 
@@ -83,7 +93,7 @@ class Oracle:
 
     def _ledger(self, settings: OracleSettings) -> Ledger:
         ledger = Ledger(self.database, settings.budget, settings.free_repeats)
-        for name in () if settings.keys else settings.models:
+        for name in () if settings.keys else settings.names:
             ledger.admit_anyone(name)
         return ledger
 
@@ -112,11 +122,12 @@ def add_oracle(server: grpc.Server, source: PathLike, **options: Any) -> Oracle:
     return oracle
 
 
-def _loaded(settings: OracleSettings) -> dict[str, Model]:
+def _loaded(settings: OracleSettings) -> tuple[dict[str, Model], dict[str, Ensemble]]:
     models, problems = load_models(settings)
-    if problems:
-        raise BadModel(*problems)
-    return models
+    private, more = load_private(settings, models)
+    if problems or more:
+        raise BadModel(*problems, *more)
+    return models, private
 
 
 def _versions(model: Model) -> dict[str, str]:

@@ -19,6 +19,7 @@ from . import network, service
 from .embedding import Oracle
 from .model import Model
 from .monitoring import note
+from .private import service as private_service
 from .settings import read_settings
 
 _HEALTH_THREADS = 4
@@ -102,7 +103,9 @@ class Server:
         return f"{host}:{http.server_port}"
 
     def _add_reflection(self) -> None:
-        stock = reflection.ReflectionServicer([service.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME])
+        stock = reflection.ReflectionServicer(
+            [service.NAME, private_service.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        )
 
         def guarded(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
             with self.oracle.guard.call("Reflection", context):
@@ -131,7 +134,8 @@ class Server:
     def _report_health(self, ready: bool) -> None:
         """The empty service name stays healthy while the ledger is down, since a restart would not help."""
         statuses = health_pb2.HealthCheckResponse
-        self._health.set(service.NAME, statuses.SERVING if ready else statuses.NOT_SERVING)
+        for name in (service.NAME, private_service.NAME):
+            self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
         self.oracle.guard.metrics.ledger_up.set(ready)
 
 

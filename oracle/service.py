@@ -36,7 +36,7 @@ class Service:
     """To swap `models` is to reload: a call reads them once, and ends on the model that it began on."""
 
     def __init__(self, models: Mapping[str, Model], settings: OracleSettings, ledger: Ledger, guard: Guard) -> None:
-        self.models, self.ledger = models, ledger
+        self.models, self.ledger, self.private = models, ledger, tuple(settings.private)
         self._guard, self._replicas, self._turns = guard, settings.replicas, Turns()
 
     def handler(self, threads: ThreadPoolExecutor) -> grpc.GenericRpcHandler:
@@ -87,7 +87,7 @@ class Service:
         # A call that was opened and left waiting must not outlast a revocation.
         if time.monotonic() - began > _SLOW_UPLOAD_SECONDS:
             caller = self._guard.identify(call.context)
-        seen = view(self.models, caller, request.model, request.version)
+        seen = view(self.models, self.private, caller, request.model, request.version)
         call.model = seen.description.name
         return seen
 
@@ -118,15 +118,15 @@ class Service:
 
     def _read(self, messages: Messages, call: Call, caller: Caller) -> tuple[View, Query, Order]:
         def receiving(size: int) -> None:
-            _require_bytes(size, most)
+            require_bytes(size, most)
             call.receiving(size)
 
-        began, most = time.monotonic(), max(model.description.limits.request_bytes for model in self.models.values())
+        limits = (model.description.limits.request_bytes for model in self.models.values())
+        began, most = time.monotonic(), max(limits, default=codec.MESSAGE_BYTES)
         request, size = codec.joined(messages, receiving)
         seen = self._view(request, call, caller, began)
-        _require_bytes(size, seen.description.limits.request_bytes)
-        if len(request.request_id) > _ID_CHARACTERS or not request.request_id.isprintable():
-            raise errors.InvalidArgument(f"a request id is at most {_ID_CHARACTERS} printable characters")
+        require_bytes(size, seen.description.limits.request_bytes)
+        require_request_id(request.request_id)
         call.request_id = request.request_id
         query = checked(Query.from_proto(request), seen.description)
         require_within_limits(query, seen.description)
@@ -164,7 +164,12 @@ def _receipt(request: pb.QueryRequest, query: Query, seen: View, caller: Caller)
     return receipt.digest()
 
 
-def _require_bytes(size: int, limit: int) -> None:
+def require_request_id(request_id: str) -> None:
+    if len(request_id) > _ID_CHARACTERS or not request_id.isprintable():
+        raise errors.InvalidArgument(f"a request id is at most {_ID_CHARACTERS} printable characters")
+
+
+def require_bytes(size: int, limit: int) -> None:
     if size > limit:
         raise errors.TooLarge(f"the request is over the limit of {limit:,} bytes")
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, FiniteFloat, ValidationError
 
 from ..core.losses import OutputKind
+from ..core.private_query import KINDS, Kind
 from ..core.storage import PathLike
 from ..protos.errors import BadModel
 from .hardware import DEVICES
@@ -17,6 +18,7 @@ _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | in
 _AsText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 _Positive = Annotated[FiniteFloat, Field(gt=0)]
 _Count = Annotated[int, Field(ge=1, le=1 << 62)]
+_Name = Annotated[str, Field(pattern=r"^\P{Cc}+$")]
 _Files = Annotated[tuple[Path, ...], _OneOrMore]
 
 
@@ -84,6 +86,21 @@ class ModelSettings(_Strict):
         return self.scale != 1 or any(self.mean) or set(self.std) != {1}
 
 
+class PrivateLimitSettings(_Strict):
+    request_bytes: Annotated[ByteSize, Field(ge=1 << 12, lt=1 << 31)] | None = None
+    rows: _Count | None = None
+    reply_values: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+
+
+class PrivateSettings(_Strict):
+    """docs/teachers.md explains each."""
+
+    manifest: Path
+    answers: Annotated[tuple[Kind, ...], _OneOrMore, Field(min_length=1)] = KINDS
+    device: Annotated[str, Field(pattern=DEVICES)] = "auto"
+    limits: PrivateLimitSettings = PrivateLimitSettings()
+
+
 class OracleSettings(_Strict):
     """Without a `ledger`, counts are kept in memory."""
 
@@ -103,7 +120,13 @@ class OracleSettings(_Strict):
     metrics: str | None = None
     drain_seconds: Annotated[FiniteFloat, Field(ge=0)] = 25
 
-    models: Annotated[dict[Annotated[str, Field(pattern=r"^\P{Cc}+$")], ModelSettings], Field(min_length=1)]
+    models: dict[_Name, ModelSettings] = {}
+    private: dict[_Name, PrivateSettings] = {}
+
+    @property
+    def names(self) -> list[str]:
+        """Of all that is served."""
+        return [*self.models, *self.private]
 
 
 def read_settings(source: PathLike, options: Mapping[str, Any]) -> OracleSettings:
@@ -114,10 +137,19 @@ def read_settings(source: PathLike, options: Mapping[str, Any]) -> OracleSetting
     raw |= {key: given.pop(key) for key in OracleSettings.model_fields if key in given}
     if isinstance(models := raw.get("models"), dict):
         raw["models"] = {name: table | given if isinstance(table, dict) else table for name, table in models.items()}
+    if isinstance(private := raw.get("private"), dict):
+        # Beside other models, a private one takes only the device. Alone, it refuses what would have no effect.
+        own = {key: value for key, value in given.items() if key == "device" or not models}
+        raw["private"] = {name: table | own if isinstance(table, dict) else table for name, table in private.items()}
     try:
-        return OracleSettings.model_validate(raw)
+        settings = OracleSettings.model_validate(raw)
     except ValidationError as error:
         raise BadModel(*(_problem(item, path) for item in error.errors())) from None
+    if not settings.names:
+        raise BadModel("models: there is nothing to serve; add a [models.NAME] or a [private.NAME] table")
+    if both := settings.models.keys() & settings.private.keys():
+        raise BadModel(f"{min(both)} names both a model and a private model; rename one")
+    return settings
 
 
 def is_toml(path: Path) -> bool:
@@ -150,6 +182,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
             table |= {key: anchored(table[key]) for key in ("file", "plugins", "key_plugins") if key in table}
             if isinstance(losses := table.get("losses"), dict):
                 table["losses"] = {name: anchored(v) if ".py:" in str(v) else v for name, v in losses.items()}
+    for table in private.values() if isinstance(private := raw.get("private"), dict) else ():
+        if isinstance(table, dict) and "manifest" in table:
+            table["manifest"] = anchored(table["manifest"])
     return raw
 
 
@@ -159,6 +194,8 @@ def _problem(error: Any, path: Path) -> str:
     if error["type"] == "extra_forbidden":
         tables: dict[Any, type[_Strict]] = {"tls": TlsSettings, "limits": LimitSettings, "smoothing": SmoothingSettings}
         known = OracleSettings if len(place) == 1 else ModelSettings if len(place) == 3 else tables[place[-2]]
+        if place[0] == "private":
+            known = PrivateSettings if len(place) == 3 else PrivateLimitSettings
         if len(place) > 1 and place[-1] in OracleSettings.model_fields:
             return f"{where}: this is a setting of the whole oracle; move it above the first [table]"
         return f"{where}: no such setting; there are {', '.join(known.model_fields)}"

@@ -73,7 +73,7 @@ class TooLarge(ZoracleError):
 
 
 class BudgetExhausted(ZoracleError):
-    """A query costs more evaluations than are left."""
+    """A query costs more evaluations, or more privacy, than is left."""
 
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
 
@@ -104,6 +104,10 @@ class NotPermitted(ZoracleError):
     """The owner does not offer this."""
 
     code = grpc.StatusCode.PERMISSION_DENIED
+
+
+class PrivateModel(NotPermitted):
+    """The model is private: it answers only the noisy queries of private.proto."""
 
 
 class BadKey(NotPermitted):

@@ -57,7 +57,7 @@ def test_check_says_what_each_permission_exposes(net_file):
         return [line.partition(":")[0] for line in check(net_file, **options).models[0].exposes]
 
     assert exposed(queries="labels") == ["labels"]
-    assert exposed(tunable="*", share_weights=True, share_outputs=True) == list(PERMISSIONS)
+    assert exposed(tunable="*", share_weights=True, share_outputs=True) == [p for p in PERMISSIONS if p != "private"]
 
 
 def test_a_model_file_leaves_nothing_behind_and_a_config_keeps_its_ledger_beside_it(

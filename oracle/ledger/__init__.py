@@ -1,8 +1,23 @@
 """Keys, budgets and charges, in SQLite or PostgreSQL."""
 
 from .charges import Charge, Ledger, Order
+from .data_sets import DataSets, Purchase, StoredDataSet
 from .database import Database
 from .keys import PERMISSIONS, Account, Caller, Keys
 from .usage import Usage, usage
 
-__all__ = ["PERMISSIONS", "Account", "Caller", "Charge", "Database", "Keys", "Ledger", "Order", "Usage", "usage"]
+__all__ = [
+    "PERMISSIONS",
+    "Account",
+    "Caller",
+    "Charge",
+    "DataSets",
+    "Database",
+    "Keys",
+    "Ledger",
+    "Order",
+    "Purchase",
+    "StoredDataSet",
+    "Usage",
+    "usage",
+]

@@ -92,7 +92,8 @@ class Ledger:
         """Take all of a query's cost or none. Call `end` when the work is over, however it went."""
         while True:
             try:
-                return self._take(order)
+                with self.database.transaction() as connection:
+                    return self.take(connection, order)
             except sa.exc.IntegrityError:
                 if order.receipt is None:
                     raise
@@ -122,26 +123,25 @@ class Ledger:
                 {"who": charge.key, "what": charge.model, "cost": evaluations},
             )
 
-    def _take(self, order: Order) -> Charge:
-        """Each write locks its row until the commit, and an error undoes them all."""
+    def take(self, connection: sa.Connection, order: Order) -> Charge:
+        """Charge within a transaction. Each write locks its row until the commit, and an error undoes them all."""
         now, cost, named = int(self.clock()), order.evaluations, {"who": order.key, "what": order.model}
         record = {"time": now, "key": order.key, "model": order.model, "request_id": order.request_id, "repeats": 0}
-        with self.database.transaction() as connection:
-            number = connection.scalar(_RECORD, record | {"evaluations": cost, "receipt": order.receipt})
-            if self.budget is not None:
-                connection.execute(_LOCK_ALL)
-                _require(order, max(0, self.budget - int(connection.scalar(_SPENT) or 0)), "the oracle")
-            account = connection.execute(_TAKE, named | {"cost": cost}).one_or_none()
-            if account is None:
-                raise NotPermitted("your key has no budget for this model")
-            remaining, renews = balance(account, now)
-            if renews != account.renews and remaining is not None:
-                remaining -= cost
-                connection.execute(ACCOUNTS.update().where(_ACCOUNT).values(remaining=remaining, renews=renews), named)
-            if remaining is not None:
-                _require(order, remaining + cost, "your key", renews)
-            if not self.database.durable and number % 100 == 0:
-                connection.execute(CHARGES.delete().where(CHARGES.c.id <= number - _REMEMBERED))
+        number = connection.scalar(_RECORD, record | {"evaluations": cost, "receipt": order.receipt})
+        if self.budget is not None:
+            connection.execute(_LOCK_ALL)
+            _require(order, max(0, self.budget - int(connection.scalar(_SPENT) or 0)), "the oracle")
+        account = connection.execute(_TAKE, named | {"cost": cost}).one_or_none()
+        if account is None:
+            raise NotPermitted("your key has no budget for this model")
+        remaining, renews = balance(account, now)
+        if renews != account.renews and remaining is not None:
+            remaining -= cost
+            connection.execute(ACCOUNTS.update().where(_ACCOUNT).values(remaining=remaining, renews=renews), named)
+        if remaining is not None:
+            _require(order, remaining + cost, "your key", renews)
+        if not self.database.durable and number % 100 == 0:
+            connection.execute(CHARGES.delete().where(CHARGES.c.id <= number - _REMEMBERED))
         return Charge(cost, number, order.key, order.model, renews)
 
     def _free_repeat(self, receipt: bytes) -> int | None:

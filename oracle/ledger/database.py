@@ -29,6 +29,7 @@ class Database:
     """`where` is a SQLite file, a postgresql:// address, or None for memory.
 
     Unless `create`, a ledger that does not exist yet is left so, and `exists` says it.
+    `name` is for messages. `location` opens it again from any folder, and may hold a password.
     """
 
     def __init__(self, where: str | None, *, create: bool = True) -> None:
@@ -41,10 +42,10 @@ class Database:
             self.name = url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
             link = {name: value for name, value in _POSTGRESQL_LINK.items() if name not in url.query}
             self._engine = _engine(url, _POSTGRESQL_SESSION, link, max_overflow=0, pool_timeout=_WAIT_SECONDS)
-            self._turn = contextlib.nullcontext()
+            self._turn, self.location = contextlib.nullcontext(), where
         else:
             path = None if where is None else Path(where).absolute()
-            self.name = str(path or "memory")
+            self.name = self.location = str(path or "memory")
             link = {"timeout": _WAIT_SECONDS, "check_same_thread": False}
             url = sa.URL.create("sqlite", database=str(path) if path else None)
             self._engine = _engine(url, _SQLITE_SESSION, link, poolclass=sa.StaticPool)

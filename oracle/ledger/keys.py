@@ -15,7 +15,7 @@ from .database import Database
 from .periods import Period, balance, end_of, moment
 from .tables import ACCOUNTS, KEYS, SECRETS
 
-PERMISSIONS = ("labels", "losses", "outputs", "tuning", "weights")
+PERMISSIONS = ("labels", "losses", "outputs", "tuning", "weights", "private")
 DEFAULT_PERMISSIONS = ("labels", "losses")
 _NEEDS = {"tuning": "losses", "weights": "tuning"}
 _PREFIX = "zk1_"  # with the format's version; secret scanners can look for it

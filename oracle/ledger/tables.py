@@ -52,3 +52,44 @@ CHARGES = sa.Table(
     sa.Column("receipt", sa.LargeBinary, unique=True),  # null once a repeat would no longer be free
     sa.Column("repeats", sa.Integer, nullable=False),
 )
+
+# Privacy budgets. Their tables are made with the first data set, so a ledger without one is as it always was.
+# Costs are those of `core.privacy`.
+PRIVACY_FORMAT_VERSION = 1
+privacy_metadata = sa.MetaData()
+
+DATA_SETS = sa.Table(
+    "zoracle_data_sets",
+    privacy_metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False, unique=True),
+    sa.Column("format", sa.Integer, nullable=False),
+    sa.Column("epsilon", sa.Double, nullable=False),
+    sa.Column("delta", sa.Double, nullable=False),
+    sa.Column("most", sa.BigInteger, nullable=False),
+    sa.Column("spent", sa.BigInteger, nullable=False),
+    sa.Column("shard_key", sa.LargeBinary, nullable=False),
+    sa.CheckConstraint("0 <= spent AND spent <= most"),
+)
+
+SHARES = sa.Table(
+    "zoracle_shares",
+    privacy_metadata,
+    sa.Column("data_set", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("most", sa.BigInteger, nullable=False),
+    sa.Column("spent", sa.BigInteger, nullable=False),
+)
+
+# All that was ever released about a data set.
+RELEASES = sa.Table(
+    "zoracle_releases",
+    privacy_metadata,
+    sa.Column("data_set", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("request_id", sa.Text, primary_key=True),  # of a training, its teacher's version
+    sa.Column("time", sa.BigInteger, nullable=False),
+    sa.Column("cost", sa.BigInteger, nullable=False),
+    sa.Column("digest", sa.LargeBinary, nullable=False),  # of the query
+    sa.Column("reply", sa.LargeBinary, nullable=False),
+)

@@ -32,6 +32,7 @@ class Session:
         *,
         device: torch.device = CPU,
         optimise: bool = True,
+        threads: int | None = None,
     ) -> None:
         graph = model.graph
         given, outputs = graph.inputs if given is None else given, graph.outputs if outputs is None else outputs
@@ -45,7 +46,7 @@ class Session:
         )
         proto = ir.serde.serialize_model(ir.Model(view, ir_version=model.ir_version))  # type: ignore[arg-type]
         size = sum(value.const_value.nbytes for value in weights if value.const_value is not None)
-        self._session = _open(proto, size, device, optimise)
+        self._session = _open(proto, size, device, optimise, threads or torch.get_num_threads())
         self._device = device
         self.inputs, self.outputs = [name_of(value) for value in inputs], [name_of(value) for value in outputs]
 
@@ -84,10 +85,10 @@ def _to_torch(value: Any) -> torch.Tensor | None:
     return torch.utils.dlpack.from_dlpack(value._ortvalue.to_dlpack()).view(_FROM_ONNX[value.element_type()])
 
 
-def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: bool) -> Any:
+def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: bool, threads: int) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # failures come as exceptions
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads
     # There are many sessions beside torch, so none may hold on to cores or memory between its runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_cpu_mem_arena = False

@@ -1,0 +1,28 @@
+"""The one source of privacy noise: OpenDP's exact discrete Gaussian. It takes no seed.
+
+Noise drawn in floating point leaks through its low bits (Mironov, 2012), so sums are released as integers.
+"""
+
+import math
+
+import numpy as np
+import numpy.typing as npt
+
+Integers = npt.NDArray[np.int64]
+
+# Callers scale their sums so that one subject moves them by at most this, in Euclidean norm.
+SENSITIVITY = 1 << 24
+
+
+def noise_scale(mu: float) -> float:
+    return math.nextafter(SENSITIVITY / mu, math.inf)
+
+
+def noised(total: Integers, mu: float) -> Integers:
+    """A μ-private release of `total`."""
+    from opendp import domains, measurements, metrics, mod
+
+    mod.enable_features("contrib")
+    space = domains.vector_domain(domains.atom_domain(T="i64")), metrics.l2_distance(T="i64")
+    mechanism = measurements.make_gaussian(*space, scale=noise_scale(mu))
+    return np.array(mechanism(np.ascontiguousarray(total).ravel()), np.int64).reshape(total.shape)

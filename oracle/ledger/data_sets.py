@@ -1,0 +1,207 @@
+"""Privacy budgets. One belongs to a data set, whatever models, keys and replicas spend it, and it is never refunded."""
+
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from ...core.privacy import cost_of, epsilon_of_cost, limit_of, mu_within
+from ...core.private_query import PrivateBudget
+from ...protos.errors import BadModel, BudgetExhausted, InvalidArgument, LedgerDown
+from .charges import Ledger, Order
+from .database import Database
+from .tables import DATA_SETS, PRIVACY_FORMAT_VERSION, RELEASES, SHARES, privacy_metadata
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+# In place of a key, on the charge for a training. No key can have this name.
+_TRAINING = "(training)"
+
+
+@dataclass(frozen=True)
+class StoredDataSet:
+    """`id` is random, so teachers fit no other ledger, nor one that was made anew. `shard_key` is a secret."""
+
+    id: str
+    name: str
+    epsilon: float
+    delta: float
+    ledger: str = field(repr=False)
+    shard_key: bytes = field(repr=False)
+
+    def charge_training(self, mu: float, version: str) -> None:
+        with Database(self.ledger, create=False) as database:
+            DataSets(database).verified(self.id)
+            with database.transaction() as connection:
+                _spend(connection, _locked(connection, self.id), None, cost := cost_of(mu))
+                _record(connection, self.id, _TRAINING, version, cost, b"", b"")
+
+
+@dataclass(frozen=True)
+class Purchase:
+    """A private query to charge. `digest` is of its content. With `by_share`, the key's share must cover it too."""
+
+    data_set: str
+    order: Order
+    cost: int
+    digest: bytes
+    by_share: bool
+
+
+@dataclass(frozen=True)
+class DataSets:
+    database: Database
+
+    def create(self, name: str, epsilon: float, delta: float) -> StoredDataSet:
+        """The limit is fixed here for good: that is what lets callers choose their queries adaptively."""
+        require_terms(name, epsilon, delta)
+        row = {"id": secrets.token_hex(16), "name": name, "epsilon": epsilon, "delta": delta, "spent": 0}
+        row |= {"most": limit_of(epsilon, delta), "shard_key": secrets.token_bytes(32)}
+        try:
+            with self.database.transaction() as connection:
+                privacy_metadata.create_all(connection)
+                connection.execute(DATA_SETS.insert().values(row | {"format": PRIVACY_FORMAT_VERSION}))
+        except sa.exc.IntegrityError:
+            raise InvalidArgument(f"there is a data set named {name!r} already, and its budget cannot change") from None
+        return self.named(name)
+
+    def all(self) -> list[StoredDataSet]:
+        if not self.database.exists:
+            return []
+        with self.database.transaction() as connection:
+            made = sa.inspect(connection).has_table(DATA_SETS.name)
+            rows = connection.execute(DATA_SETS.select().order_by(DATA_SETS.c.name)).all() if made else []
+        if any(row.format > PRIVACY_FORMAT_VERSION for row in rows):
+            raise BadModel(f"the ledger {self.database.name} has data sets in a newer format; upgrade zoracle")
+        where = self.database.location
+        return [StoredDataSet(row.id, row.name, row.epsilon, row.delta, where, bytes(row.shard_key)) for row in rows]
+
+    def named(self, name: str) -> StoredDataSet:
+        known = {data_set.name: data_set for data_set in self.all()}
+        if name not in known:
+            others = f"it has {', '.join(known)}" if known else "`zoracle data-sets create` makes one"
+            raise InvalidArgument(f"the ledger {self.database.name} has no data set {name!r}; {others}")
+        return known[name]
+
+    def verified(self, data_set: str) -> StoredDataSet:
+        """The data set of this id, if its books are there and balance."""
+        spent = sa.select(sa.func.coalesce(sa.func.sum(RELEASES.c.cost), 0)).where(RELEASES.c.data_set == data_set)
+        balanced = sa.select(DATA_SETS.c.spent == spent.scalar_subquery()).where(DATA_SETS.c.id == data_set)
+        fault = "is missing, or is not the one that holds the teachers' data set"
+        try:
+            for found in (one for one in self.all() if one.id == data_set):
+                with self.database.transaction(patient=True) as connection:
+                    if connection.scalar(balanced):
+                        return found
+                fault = "is damaged: the charges do not add up to what was spent"
+        except LedgerDown as error:
+            raise BadModel(str(error)) from None
+        raise BadModel(f"the ledger {self.database.name} {fault}. A privacy budget never starts afresh; restore it")
+
+    def training_mu(self, data_set: str, version: str) -> float:
+        """What was paid for the teacher of this version; 0 if nothing was."""
+        with self.database.transaction() as connection:
+            found = _release(connection, data_set, _TRAINING, version)
+        return 0.0 if found is None else mu_within(found.cost)
+
+    def share(self, data_set: StoredDataSet, key: str, epsilon: float) -> None:
+        """The most that a key may ever spend, what it has spent included. Shares may add up to more than the whole."""
+        most, own = limit_of(epsilon, data_set.delta), (SHARES.c.data_set == data_set.id) & (SHARES.c.key == key)
+        with self.database.transaction() as connection:
+            _locked(connection, data_set.id)
+            if not connection.execute(SHARES.update().where(own).values(most=most)).rowcount:
+                connection.execute(SHARES.insert().values(data_set=data_set.id, key=key, most=most, spent=0))
+
+    def shares(self, data_set: StoredDataSet) -> dict[str, PrivateBudget]:
+        with self.database.transaction() as connection:
+            rows = connection.execute(SHARES.select().where(SHARES.c.data_set == data_set.id)).all()
+        return {r.key: PrivateBudget(data_set.delta, r.most, r.spent, max(0, r.most - r.spent)) for r in rows}
+
+    def budget(self, data_set: str, key: str | None = None) -> PrivateBudget:
+        with self.database.transaction() as connection:
+            row = connection.execute(DATA_SETS.select().where(DATA_SETS.c.id == data_set)).one()
+            left = min(row.most - row.spent, row.most if key is None else _share_left(connection, data_set, key))
+        return PrivateBudget(row.delta, row.most, row.spent, left)
+
+    def stored(self, data_set: str, key: str, request_id: str, digest: bytes) -> bytes | None:
+        """The reply that this request has paid for, if it has."""
+        with self.database.transaction() as connection:
+            return _stored(connection, data_set, key, request_id, digest)
+
+    def try_out(self, purchase: Purchase, ledger: Ledger) -> bytes | None:
+        """Raise what `release` would raise now, or give the stored reply that it would give. Nothing is charged."""
+        with self.database.transaction() as connection:
+            earlier = _buy(connection, purchase, ledger)
+            connection.rollback()
+        return earlier
+
+    def release(self, purchase: Purchase, ledger: Ledger, reply: bytes) -> bytes:
+        """Commit the charge and the reply together. Send only what this returns: another replica may have won."""
+        order = purchase.order
+        with self.database.transaction() as connection:
+            if (earlier := _buy(connection, purchase, ledger)) is not None:
+                return earlier
+            _record(connection, purchase.data_set, order.key, order.request_id, purchase.cost, purchase.digest, reply)
+        return reply
+
+
+def require_terms(name: str, epsilon: float, delta: float) -> None:
+    if not _NAME.fullmatch(name):
+        raise InvalidArgument(f"{name!r} cannot name a data set: use up to 64 letters, digits and _ . -")
+    if not limit_of(epsilon, delta):
+        raise InvalidArgument("a data set needs an epsilon above 0")
+
+
+def _buy(connection: sa.Connection, purchase: Purchase, ledger: Ledger) -> bytes | None:
+    row, order = _locked(connection, purchase.data_set), purchase.order
+    if (earlier := _stored(connection, row.id, order.key, order.request_id, purchase.digest)) is not None:
+        return earlier
+    _spend(connection, row, order.key if purchase.by_share else None, purchase.cost)
+    ledger.take(connection, order)
+    return None
+
+
+def _locked(connection: sa.Connection, data_set: str) -> sa.Row[Any]:
+    """Until the commit, so all charges to one data set take turns, on every replica."""
+    lock = DATA_SETS.update().where(DATA_SETS.c.id == data_set).values(spent=DATA_SETS.c.spent)
+    return connection.execute(lock.returning(DATA_SETS)).one()
+
+
+def _spend(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: int) -> None:
+    lefts = {"the data set": row.most - row.spent}
+    if key is not None:
+        lefts["your key's share"] = _share_left(connection, row.id, key)
+    for whose, left in lefts.items():
+        if cost > left:
+            asked, has = (epsilon_of_cost(amount, row.delta) for amount in (cost, left))
+            raise BudgetExhausted(f"this alone costs epsilon {asked:.4g}, and {whose} has room for {has:.4g}")
+    connection.execute(DATA_SETS.update().where(DATA_SETS.c.id == row.id).values(spent=DATA_SETS.c.spent + cost))
+    if key is not None:
+        own = SHARES.update().where(SHARES.c.data_set == row.id, SHARES.c.key == key)
+        connection.execute(own.values(spent=SHARES.c.spent + cost))
+
+
+def _share_left(connection: sa.Connection, data_set: str, key: str) -> int:
+    left = sa.select(SHARES.c.most - SHARES.c.spent).where(SHARES.c.data_set == data_set, SHARES.c.key == key)
+    return max(0, int(connection.scalar(left) or 0))
+
+
+def _release(connection: sa.Connection, data_set: str, key: str, request_id: str) -> sa.Row[Any] | None:
+    named = RELEASES.c.data_set == data_set, RELEASES.c.key == key, RELEASES.c.request_id == request_id
+    return connection.execute(RELEASES.select().where(*named)).one_or_none()
+
+
+def _stored(connection: sa.Connection, data_set: str, key: str, request_id: str, digest: bytes) -> bytes | None:
+    found = _release(connection, data_set, key, request_id)
+    if found is not None and found.digest != digest:
+        raise InvalidArgument("this request id was used for another private query; give each its own")
+    return None if found is None else bytes(found.reply)
+
+
+def _record(
+    connection: sa.Connection, data_set: str, key: str, request_id: str, cost: int, digest: bytes, reply: bytes
+) -> None:
+    row = {"data_set": data_set, "key": key, "request_id": request_id, "time": int(time.time())}
+    connection.execute(RELEASES.insert(), row | {"cost": cost, "digest": digest, "reply": reply})

@@ -1,0 +1,153 @@
+"""Loading teachers, and running them so that nothing but an answer's values depends on them."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.special import softmax
+
+from ...core.description import Description, Limits
+from ...core.losses import Head, class_logits
+from ...core.manifest import MARK, File, Manifest, sha256
+from ...core.private_query import ON_SIMPLEX, PrivateAnswer, PrivateDescription, PrivateQuery, centre_of
+from ...protos.errors import BadModel
+from ..hardware import Hardware
+from ..ledger import DataSets
+from ..loading.read import read
+from ..loading.session import CPU, NoCuda, Session
+from ..settings import PrivateSettings
+from . import mechanism
+from .mechanism import Floats
+
+# A reply is one message under gRPC's usual 4 MiB, and is kept in the ledger.
+_LIMITS = Limits(rows=1 << 16, reply_values=1_000_000, probes=0, step_values=0)
+_INPUT_VALUES_AT_ONCE, _FEATURES_AT_ONCE = 1 << 17, 1 << 21
+
+Batch = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """`description` is made of the manifest's public fields and the settings. `turn` lets one query run at a time."""
+
+    description: PrivateDescription
+    manifest: Manifest
+    trunk: Session | None
+    teachers: tuple[Session, ...]
+    device: torch.device
+    turn: threading.Lock = field(default_factory=threading.Lock)
+
+    def answer(self, query: PrivateQuery) -> PrivateAnswer:
+        """For a checked query. It can fail in the public trunk, but in no teacher."""
+        about, centre = self.description, centre_of(query, self.description).numpy()
+        answers = self.unprotected(query.inputs, query.kind)
+        if about.training_mu:
+            (alone,) = answers
+            values, sd = np.where(np.isfinite(alone).all(1, keepdims=True), alone, centre), 0.0
+        else:
+            grid = mechanism.Grid(centre, query.radius or math.inf, query.kind in ON_SIMPLEX)
+            values, sd = mechanism.release(answers, len(self.teachers), grid, query.mu)
+        return PrivateAnswer(torch.from_numpy(values).float().view(query.rows, *about.row_shape(query.kind)), sd)
+
+    def unprotected(self, inputs: Batch, kind: str) -> Iterator[Floats]:
+        """Each teacher's own [rows, values], with NaN where it fails. Only the mechanism and the owner may see them."""
+        batches = self._batches(inputs)
+
+        def whole(teacher: Session) -> Floats:
+            return np.concatenate([self._guarded(teacher, batch, kind) for batch in batches])
+
+        workers = min(len(self.teachers), torch.get_num_threads() if self.device == CPU else 1)
+        with ThreadPoolExecutor(workers, "zoracle-teacher") as threads:
+            for start in range(0, len(self.teachers), 4 * workers):
+                yield from threads.map(whole, self.teachers[start : start + 4 * workers])
+
+    def _batches(self, inputs: Batch) -> list[list[torch.Tensor]]:
+        """What teachers are fed, a part of the rows at a time. A trunk runs here, once for them all."""
+        batches = _cut([x.to(self.device) for x in inputs.values()], _INPUT_VALUES_AT_ONCE)
+        if (trunk := self.trunk) is None:
+            return batches
+        features = [trunk.output(dict(zip(inputs, batch, strict=True))) for batch in batches]
+        return _cut([torch.cat(features)], _FEATURES_AT_ONCE)
+
+    def _guarded(self, teacher: Session, batch: list[torch.Tensor], kind: str) -> Floats:
+        rows, about = len(batch[0]), self.description
+        shape = rows, math.prod(about.row_shape(kind))
+        # Nothing is logged or counted: that a teacher fails on an input is a fact about its shard.
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            names = teacher.inputs if self.trunk else [spec.name for spec in about.model.inputs]
+            output = teacher(dict(zip(names, batch, strict=False)))[teacher.outputs[kind == "hints"]].cpu().float()
+            if kind != "hints":
+                head = Head(self.manifest.output_kind, self.manifest.output_kind, output.shape[1:])
+                output = class_logits(head.scores(output))
+            return _as_kind(output.numpy().astype(np.float64).reshape(shape), kind)
+        return np.full(shape, np.nan)
+
+
+def load(name: str, settings: PrivateSettings, data_sets: DataSets) -> Ensemble:
+    manifest = Manifest.read(settings.manifest)
+    data_set = data_sets.verified(manifest.data_set)
+    training_mu = 0.0
+    if manifest.protection == "dp-sgd":
+        training_mu = data_sets.training_mu(data_set.id, manifest.version)
+        if not training_mu or len(manifest.teachers) > 1:
+            raise BadModel(f"the ledger holds no charge for training the teacher of {settings.manifest}")
+    if len({file.path for file in manifest.teachers}) < len(manifest.teachers):
+        raise BadModel(f"{settings.manifest} lists a teacher twice, which would count its subjects twice")
+    kinds = tuple(kind for kind in dict.fromkeys(settings.answers) if kind != "hints" or manifest.hint_shape)
+    if not kinds:
+        raise BadModel("answers offers only hints, and the teachers have none")
+
+    def opened(device: torch.device) -> Ensemble:
+        def session(file: File, threads: int | None, mark: str | None) -> Session:
+            return _session(settings.manifest.parent, file, device, threads, mark)
+
+        # Teachers run side by side, since a pool of threads for each would be thousands.
+        teachers = [session(file, 1 if manifest.teachers[1:] else None, data_set.id) for file in manifest.teachers]
+        classes = len(manifest.class_names)
+        model = Description(name, manifest.version, manifest.inputs, (classes,), classes, ("cross_entropy",))
+        limits = replace(_LIMITS, **settings.limits.model_dump(exclude_none=True))
+        model = replace(model, repeatable=bool(training_mu), device=str(device), limits=limits, queries=kinds)
+        public = data_set.id, data_set.delta, len(teachers), manifest.class_names, manifest.hint_shape, training_mu
+        trunk = session(manifest.trunk, None, None) if manifest.trunk else None
+        return Ensemble(PrivateDescription(model, *public), manifest, trunk, tuple(teachers), device)
+
+    try:
+        return opened(Hardware.choose(settings.device, None).device)
+    except NoCuda as error:
+        if settings.device != "auto":
+            raise BadModel(f"device {settings.device} was asked for, but {error}") from None
+        return opened(CPU)
+
+
+def _session(folder: Path, file: File, device: torch.device, threads: int | None, mark: str | None) -> Session:
+    if sha256(path := folder / file.path) != file.sha256:
+        raise BadModel(f"{path} is not the file that its manifest lists; make the teachers again")
+    model, _ = read(path)
+    if model.metadata_props.get(MARK) != mark:
+        raise BadModel(f"{path} belongs to another data set than its manifest names")
+    try:
+        return Session(model, device=device, threads=threads)
+    except NoCuda:
+        raise
+    except Exception as error:
+        raise BadModel(f"ONNX Runtime refuses {path}: {error}") from None
+
+
+def _as_kind(values: Floats, kind: str) -> Floats:
+    if kind not in ON_SIMPLEX:
+        return values
+    # A logit of −∞ only rules a class out.
+    broken = ~np.isfinite(values.max(1, keepdims=True))
+    shares = softmax(values, 1) if kind == "probabilities" else np.arange(values.shape[1]) == values.argmax(1)[:, None]
+    return np.where(broken, np.nan, shares)
+
+
+def _cut(tensors: list[torch.Tensor], values: int) -> list[list[torch.Tensor]]:
+    rows = max(1, values // sum(x[0].numel() for x in tensors))
+    return [list(parts) for parts in zip(*(x.split(rows) for x in tensors), strict=True)]

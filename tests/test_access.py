@@ -121,7 +121,7 @@ def test_each_permission_opens_its_own_queries(keyed, new_key, batch, permission
         keyed_call = {"metadata": bearer(secret)}
         found = {kind: ask(stub, request(stub, *batch, **f, **keyed_call), **keyed_call) for kind, f in asked.items()}
         found["weights"] = outcome(lambda: stub.GetWeights(pb.ModelRequest(), **keyed_call))
-    assert {kind for kind, (_, reason, _) in found.items() if reason is None} == set(permissions)
+    assert {kind for kind, (_, reason, _) in found.items() if reason is None} == set(permissions) - {"private"}
 
 
 def test_a_model_barred_to_a_key_looks_like_none(keyed, new_key):

@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 
 from ..client import Progress, connect, evaluate, export, tune
+from ..defense import certify, defend
 from ..oracle import serve
+from .classifiers import fitted
 from .networks import digits_cnn
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -25,6 +27,15 @@ class Demo:
     seconds: float
     device: str
     path: str
+
+
+@dataclass(frozen=True)
+class DefenseDemo(Demo):
+    """Accuracies are certified at `radius`, under noise of `sigma` on pixels from 0 to 1."""
+
+    sigma: float
+    radius: float
+    psnr: float | None
 
 
 def digits(seed: int = 0) -> tuple[Pair, Pair]:
@@ -51,3 +62,29 @@ def tune_demo(budget: int = 10_000_000, seed: int = 0, progress: Callable[[Progr
             raise KeyboardInterrupt
         after, about = evaluate(model.using(tuned.plugin), test), model.description
         return Demo(before.accuracy, after.accuracy, server.spent, time.monotonic() - began, about.device, about.path)
+
+
+def digits_classifier(path: Path, seed: int = 0) -> Path:
+    """A CNN that was trained on the clean digits, as an owner would."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        x, y = digits(seed)[0]
+        return export(fitted(digits_cnn(), x, y, steps=400, rate=2e-2), x, path)
+
+
+def defend_demo(budget: int = 500_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
+    """Learn a denoiser for a hidden CNN, without labels, and certify the CNN with it and without."""
+    began, sigma, radius = time.monotonic(), 0.5, 0.25
+    (train, _), test = digits(seed)
+    with tempfile.TemporaryDirectory() as folder:
+        server = serve(digits_classifier(Path(folder, "digits.onnx"), seed))
+    with server, connect(server.address) as model:
+        defended = defend(model, train, sigma=sigma, budget=budget, seed=seed, progress=progress)
+        if defended.status == "interrupted":
+            raise KeyboardInterrupt
+        before, after = (
+            certify(view, test, sigma=sigma, n=1000, radius=radius, sequential=True, seed=seed).accuracy(radius)
+            for view in (model, model.using(defended.plugin))
+        )
+        ran = server.spent, time.monotonic() - began, model.description.device, model.description.path
+        return DefenseDemo(before, after, *ran, sigma, radius, defended.fidelity.denoised)

@@ -12,12 +12,17 @@ from .options import Data, Json, grouped
 bench = typer.Typer(help="Measure zoracle on this machine.", no_args_is_help=True)
 
 
-def demo(job: Annotated[Literal["tune"], typer.Argument()] = "tune", seed: int = 0, as_json: Json = False) -> None:
-    """Train a hidden CNN from scratch on bundled digits, by loss queries alone."""
-    from ..bench.demos import tune_demo
+def demo(
+    job: Annotated[Literal["tune", "defend"], typer.Argument()] = "tune", seed: int = 0, as_json: Json = False
+) -> None:
+    """A whole job on bundled digits, with a real server and client.
+
+    tune trains a hidden CNN from scratch by loss queries. defend makes one certifiably robust.
+    """
+    from ..bench import demos
 
     with output.training_progress() as progress:
-        outcome = tune_demo(seed=seed, progress=progress)
+        outcome = {"tune": demos.tune_demo, "defend": demos.defend_demo}[job](seed=seed, progress=progress)
     output.result(asdict(outcome), as_json)
 
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import accounts, benchmarks, calling, hosting, output, service_benchmarks
+from . import accounts, benchmarks, calling, defending, defense_benchmark, hosting, output, service_benchmarks
 
 app = typer.Typer(
     help="Black-box optimisation of a hidden ONNX model, through a loss oracle.",
@@ -20,9 +20,13 @@ app.command()(hosting.serve)
 app.command()(calling.describe)
 app.command("eval")(calling.evaluate)
 app.command()(calling.tune)
+app.command()(defending.defend)
+app.command()(defending.certify)
+app.command()(defending.predict)
 app.command()(hosting.apply)
 app.add_typer(accounts.keys, name="keys")
 app.command()(accounts.usage)
+benchmarks.bench.command()(defense_benchmark.defense)
 benchmarks.bench.add_typer(service_benchmarks.service, name="service")
 app.add_typer(benchmarks.bench, name="bench")
 

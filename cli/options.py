@@ -18,6 +18,10 @@ Data = Annotated[
     list[str], typer.Option(metavar="PATH", help="An .npz, a CSV, a folder of images or torchvision:NAME. Repeatable.")
 ]
 Loss = Annotated[str, typer.Option(help="One of the losses that `describe` lists; by default the first.")]
+PluginFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A plugin to use the model with.")]
+PluginOut = Annotated[Path, typer.Option(metavar="FILE", help="The plugin to write.")]
+Budget = Annotated[int | None, typer.Option(min=1, help="The most evaluations to spend.")]
+HeldOut = Annotated[list[str] | None, typer.Option(metavar="PATH", help="Data that picks the result.")]
 
 Group = Mapping[str, tuple[Any, str]]
 

@@ -60,38 +60,62 @@ def require_writable(path: Path, force: bool, inputs: Iterable[str | Path | None
         raise BadFile(f"{path} exists; choose another name, or add --force to replace it")
 
 
+class Bar:
+    """A bar on a terminal, or a line now and then in a log."""
+
+    def __init__(self) -> None:
+        from rich import progress as bars
+        from rich.console import Console
+
+        self.started, self._logged, console = False, -math.inf, Console(stderr=True)
+        columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
+        self._bar = bars.Progress(*columns, console=console, disable=not console.is_terminal, transient=True)
+        self._task = self._bar.add_task("")
+
+    def start(self, cost: str) -> None:
+        say(cost)
+        self.started = True
+        self._bar.start()
+
+    def show(self, done: float, total: float, line: str, seconds_left: float | None, log: bool = False) -> None:
+        line += "" if seconds_left is None else f", {datetime.timedelta(seconds=round(seconds_left))} left"
+        if self._bar.disable and (log or time.monotonic() - self._logged > _LOG_SECONDS):
+            say(line)
+            self._logged = time.monotonic()
+        self._bar.update(self._task, total=total, completed=done, description=line)
+
+    def stop(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Bar]:
+    bar = Bar()
+    try:
+        yield bar
+    finally:
+        bar.stop()
+
+
 @contextlib.contextmanager
 def training_progress() -> Iterator[Callable[["Progress"], None]]:
-    """The cost first; then a bar on a terminal, or a line now and then in a log."""
-    from rich import progress as bars
-    from rich.console import Console
+    """The cost first, and then the steps."""
+    with progress_bar() as bar:
 
-    console = Console(stderr=True)
-    columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
-    bar = bars.Progress(*columns, console=console, disable=not console.is_terminal, transient=True)
-    task, logged = bar.add_task(""), None
-
-    def report(progress: "Progress") -> None:
-        nonlocal logged
-        plan, line = progress.plan, _progress_line(progress)
-        if logged is None:
-            start = f"resuming at step {progress.step:,} of" if progress.step else "taking"
-            say(
-                f"{plan.method}: {start} {plan.steps:,} steps of {plan.rows:,} rows, checked on {plan.held_out:,} "
-                f"held-out rows, for at most {plan.evaluations:,} evaluations"
+        def report(progress: "Progress") -> None:
+            plan, step = progress.plan, progress.step
+            if bar.started:
+                bar.show(step, plan.steps, _progress_line(progress), progress.seconds_left, step in (1, plan.steps))
+                return
+            start = f"resuming at step {step:,} of" if step else "taking"
+            free = f"{plan.free_steps:,} free steps and " if plan.free_steps else ""
+            bar.start(
+                f"{plan.method}: {start} {free}{plan.steps - plan.free_steps:,} steps of {plan.rows:,} rows, checked "
+                f"on {plan.held_out:,} held-out rows, for at most {plan.evaluations:,} evaluations"
             )
-            logged = -math.inf
-            bar.start()
-        elif not console.is_terminal and (time.monotonic() - logged > _LOG_SECONDS or progress.step in (1, plan.steps)):
-            say(line)
-            logged = time.monotonic()
-        bar.update(task, total=plan.steps, completed=progress.step, description=line)
 
-    try:
         yield report
-    finally:
-        if console.is_terminal:
-            bar.stop()
 
 
 def _progress_line(progress: "Progress") -> str:
@@ -99,6 +123,4 @@ def _progress_line(progress: "Progress") -> str:
     if (point := progress.checked) is not None:
         parts.append(f"held-out loss {point.held_out_loss:.4g}")
         parts += [] if point.held_out_accuracy is None else [f"accuracy {point.held_out_accuracy:.1%}"]
-    if progress.seconds_left is not None:
-        parts.append(f"{datetime.timedelta(seconds=round(progress.seconds_left))} left")
     return ", ".join(parts)

@@ -1,6 +1,7 @@
 """The gradient of a hidden model's loss with respect to its input, estimated by probes when autograd asks for it."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -8,7 +9,7 @@ import torch
 
 from ..core.description import Description
 from ..core.probes import InputBasis, InputCoordinates, InputCosines, InputDirections, InputProbes
-from ..core.query import Query
+from ..core.query import Answer, Query
 from ..core.signs import derive_seed
 from ..protos.errors import InvalidArgument, NoSignal, NotFinite
 from .data import image_layout
@@ -138,25 +139,41 @@ class InputGradient:
         x = query.inputs[name]
         if (key := (name, x.shape[1:])) not in self._settings:
             self._settings[key] = calibrated(self._asked, model, query, name)
-        settings, independent = self._settings[key], model.description.independent_rows
-        mu, central = settings.mu, bool(settings.central)
-        assert mu is not None
+        settings = self._settings[key]
+        assert settings.mu is not None
         probes = settings.probes(model.description, name, x, next(self._steps))
-        asked = replace(query, want_losses=False, probes=probes, mu=mu, central=central, per_row=True)
-        slopes = model.ask(asked).across() / (mu * (1 + central)) * weights
-        if not slopes.isfinite().all():
-            raise NotFinite(f"probes of input {name!r} made the loss NaN or infinite; try a smaller mu")
-        slopes = slopes if independent else slopes.sum(1, keepdim=True).expand_as(slopes)
+        independent = model.description.independent_rows
+        return estimated(model.ask, query, probes, settings.mu, bool(settings.central), weights, independent)
 
-        gradient = torch.zeros(len(x), x[0].numel(), dtype=torch.float32)
-        stack = max(1, _VALUES_AT_ONCE // (x.numel() if isinstance(probes, InputDirections) else x[0].numel()))
-        for start in range(0, len(probes), stack):
-            vectors, some = probes.vectors(slice(start, start + stack), x).flatten(2), slopes[start : start + stack]
-            if isinstance(probes, InputDirections):
-                gradient += (some[..., None] * vectors).sum(0) / len(probes)
-            else:
-                gradient += some.T @ (vectors / vectors.square().sum(2, keepdim=True).clamp(min=1e-30))[:, 0]
-        return gradient.view(x.shape).to(x.dtype)
+
+def estimated(
+    ask: Callable[[Query], Answer],
+    query: Query,
+    probes: InputProbes,
+    mu: float,
+    central: bool,
+    weights: torch.Tensor | float = 1.0,
+    independent: bool = True,
+) -> torch.Tensor:
+    """RGE along directions, and CGE along any other probes: the gradient of Σ weights[row] · loss[row]."""
+    x = query.inputs[probes.input]
+    asked = replace(query, want_losses=False, probes=probes, mu=mu, central=central, per_row=True)
+    slopes = ask(asked).across() / (mu * (1 + central)) * weights
+    if not slopes.isfinite().all():
+        raise NotFinite(f"probes of input {probes.input!r} made the loss NaN or infinite; try a smaller mu")
+    slopes = slopes if independent else slopes.sum(1, keepdim=True).expand_as(slopes)
+
+    gradient = torch.zeros(len(x), x[0].numel(), dtype=torch.float32)
+    if isinstance(probes, InputCoordinates):
+        return gradient.index_add_(1, probes.indices, slopes.T).view(x.shape).to(x.dtype)
+    stack = max(1, _VALUES_AT_ONCE // (x.numel() if isinstance(probes, InputDirections) else x[0].numel()))
+    for start in range(0, len(probes), stack):
+        vectors, some = probes.vectors(slice(start, start + stack), x).flatten(2), slopes[start : start + stack]
+        if isinstance(probes, InputDirections):
+            gradient += (some[..., None] * vectors).sum(0) / len(probes)
+        else:
+            gradient += some.T @ (vectors / vectors.square().sum(2, keepdim=True).clamp(min=1e-30))[:, 0]
+    return gradient.view(x.shape).to(x.dtype)
 
 
 def with_gradient(model: "RemoteModel", query: Query, losses: torch.Tensor) -> torch.Tensor:

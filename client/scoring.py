@@ -37,10 +37,25 @@ def evaluate(
 ) -> Score:
     """Mean loss and accuracy, for one evaluation a row. `progress` is told the rows done and their total."""
     rows = labelled_rows(data, model.description, options)
-    if (remaining := model.remaining) is not None and remaining < (cost := len(rows) * model.description.label_draws):
-        raise BudgetExhausted(f"scoring costs {cost:,} evaluations; {remaining:,} are left")
+    require_budget(model, len(rows) * model.description.label_draws, "scoring")
     with_losses = "losses" in model.description.queries or bool(loss) or not model.description.classes
     return score(model, rows, torch.arange(len(rows)), loss if with_losses else None, progress)
+
+
+def labels(model: RemoteModel, data: Data, options: DataOptions) -> torch.Tensor:
+    """The model's label for each row of some data."""
+    rows = as_rows(data, model.description, options.without_labels())
+    require_budget(model, len(rows) * model.description.label_draws, "predicting")
+    found = torch.zeros(len(rows), dtype=torch.int64)
+    for places, batch in batches(rows, torch.arange(len(rows)), model.description):
+        found[places] = model.predict(batch.inputs)
+    return found
+
+
+def require_budget(model: RemoteModel, evaluations: int, job: str) -> None:
+    """So that nothing is spent on a job that cannot be finished."""
+    if (remaining := model.remaining) is not None and remaining < evaluations:
+        raise BudgetExhausted(f"{job} costs {evaluations:,} evaluations; {remaining:,} are left")
 
 
 def score(
@@ -59,8 +74,8 @@ def score(
         )
         assert targets is not None
         losses[places] = math.nan if answer.losses is None else answer.losses
-        if answer.labels is not None and (labels := _labels(targets, model.description.classes)) is not None:
-            right.append(answer.labels == labels)
+        if answer.labels is not None and (wanted := labels_of(targets, model.description.classes)) is not None:
+            right.append(answer.labels == wanted)
         done += len(places)
         if progress:
             progress(done, len(indices))
@@ -91,7 +106,7 @@ def labelled_rows(data: Data, model: Description, options: DataOptions | None) -
     return rows
 
 
-def _labels(targets: torch.Tensor, classes: int) -> torch.Tensor | None:
+def labels_of(targets: torch.Tensor, classes: int) -> torch.Tensor | None:
     """The labels that targets stand for: themselves, or the likeliest class of a distribution."""
     if targets.numel() == len(targets):
         return targets.flatten().float().round().long()

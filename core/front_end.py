@@ -1,5 +1,6 @@
 """A network that runs before the model, kept as self-contained ONNX so that it needs none of its maker's code."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from ..protos.errors import BadFile
 from .export import to_onnx
+from .trial import agree
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -79,6 +81,12 @@ class FrontEnd:
             return onnxruntime.InferenceSession(model.SerializeToString(), options, providers(device))
         except Exception as error:
             raise BadFile(f"the plugin's front-end cannot be loaded: {error}") from None
+
+
+def mixes_rows(front: Callable[[torch.Tensor], torch.Tensor], batch: torch.Tensor) -> bool:
+    """Whether a front-end gives the first or the last row something else when it is alone, as a random one does too."""
+    together, alone = front(batch)[[0, -1]], torch.cat([front(batch[:1]), front(batch[-1:])])
+    return not agree(alone, together, 1e-4)
 
 
 def providers(device: torch.device) -> list[Any]:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import platform
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,11 +12,9 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from ..protos.errors import BadModel
+from ..core.devices import chosen_device
 
 T = TypeVar("T")
-
-DEVICES = r"^(auto|cpu|cuda(:\d{1,2})?)$"
 
 # Beyond these a larger stack is no faster: on a CPU it leaves the cache, and a GPU is already full.
 _CPU_TENSOR_BYTES = 8 << 20
@@ -36,16 +33,9 @@ class Hardware:
 
     @staticmethod
     def choose(asked: str, memory: int | None) -> "Hardware":
-        """`asked` is auto, cpu, cuda or cuda:N. Only auto may settle for the CPU."""
-        if not re.fullmatch(DEVICES, asked):
-            raise BadModel(f"device is {asked!r}; use auto, cpu, cuda or cuda:N")
-        if asked == "auto":
-            asked = "cuda" if torch.cuda.is_available() else "cpu"
-        if asked == "cpu":
-            return Hardware(torch.device("cpu"), memory or min(_DEFAULT_MEMORY, psutil.virtual_memory().available // 2))
-        device = torch.device("cuda", torch.device(asked).index or 0)
-        if device.index >= torch.cuda.device_count():
-            raise BadModel(f"device {asked} was asked for, but torch finds {torch.cuda.device_count()} GPUs; use auto")
+        device = chosen_device(asked)
+        if device.type == "cpu":
+            return Hardware(device, memory or min(_DEFAULT_MEMORY, psutil.virtual_memory().available // 2))
         return Hardware(device, memory or min(_DEFAULT_MEMORY, torch.cuda.mem_get_info(device)[0] // 2))
 
     @property

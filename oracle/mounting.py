@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..core.front_end import FrontEnd
+from ..core.front_end import FrontEnd, mixes_rows
 from ..core.plugin import Plugin, summed
 from ..protos.errors import BadFile, BadModel, VersionMismatch, ZoracleError
 from .engine import Group, Scorer, Tensors
@@ -105,10 +105,10 @@ def _require_fit(plugin: Plugin, prepared: Prepared, settings: ModelSettings) ->
             raise BadFile(f"its offset {name!r} holds a NaN or an infinity")
     for front_end in plugin.front_ends:
         x = batch.get(front_end.input)
-        if x is None or not x.is_floating_point() or (y := front_end(x)).shape != x.shape:
+        if x is None or not x.is_floating_point() or front_end(x).shape != x.shape:
             raise BadFile(f"its front-end for {front_end.input!r} fits no input of the model")
         # Rows are chunked and stacked on the word of the model alone.
-        if prepared.survey.independent_rows and not torch.allclose(front_end(x[:1]), y[:1], 1e-3, 1e-4):
+        if prepared.survey.independent_rows and mixes_rows(front_end, x):
             raise BadFile("its front-end mixes the rows of a batch, or is random")
 
 

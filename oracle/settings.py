@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, FiniteFloat, ValidationError
 
+from ..core.devices import DEVICES
 from ..core.losses import OutputKind
 from ..core.private_query import KINDS, Kind
 from ..core.storage import PathLike
 from ..protos.errors import BadModel
-from .hardware import DEVICES
 
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float | Path) else value)
 _AsText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)

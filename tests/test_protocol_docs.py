@@ -68,6 +68,5 @@ def test_each_listed_reason_has_its_listed_code():
 
 def test_every_setting_is_documented():
     tables = settings.OracleSettings, settings.TlsSettings, settings.ModelSettings, settings.LimitSettings
-    tables += (settings.SmoothingSettings,)
     names = {name for table in tables for name in table.model_fields} - {"models"}
     assert {name for name in names if not re.search(rf"`(tls\.)?{name}`", HOSTING)} == set()

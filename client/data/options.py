@@ -3,7 +3,7 @@
 import codecs
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...protos.errors import InvalidArgument
 
@@ -66,6 +66,10 @@ class DataOptions:
     @property
     def unlabelled(self) -> bool:
         return self.label == "none"
+
+    def without_labels(self) -> "DataOptions":
+        """For a job that needs none. A label that is named stays, since it tells which column is no feature."""
+        return replace(self, label=self.label or "none")
 
 
 def option(name: str) -> str:

@@ -1,0 +1,110 @@
+"""What `zoracle certify` writes and prints."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from ..client import RemoteModel
+from ..client.data import Rows
+from ..defense import Certificates
+from ..defense.fidelity import fidelity
+from ..protos.errors import BadFile, InvalidArgument, ZoracleError
+from . import output
+
+_RESULTS = _JSON, _TABLE, _CURVE, _PICTURE = "certificates.json", "certificates.csv", "curve.png", "denoised.png"
+_UNDEFENDED = "undefended"
+
+
+class Folder:
+    """The results of one certification, and the votes from which it resumes. With no path, nothing is written."""
+
+    def __init__(self, path: Path | None, force: bool, baselines: Sequence[str], plugged: bool) -> None:
+        self._path, self._force, self._psnr = path, force, dict[str, float | None]()
+        self.wants_undefended = _UNDEFENDED in baselines
+        if self.wants_undefended and not plugged:
+            raise InvalidArgument("--baseline undefended is the model without --plugin, and no plugin is given")
+        files = {name: Path(name) / _JSON if Path(name).is_dir() else Path(name) for name in baselines}
+        self.baselines = {name: Certificates.load(file) for name, file in files.items() if name != _UNDEFENDED}
+        if path is None:
+            return
+        if path.is_file() or not path.parent.is_dir():
+            raise BadFile(
+                f"cannot write {path}: " + ("it is a file" if path.is_file() else "its folder does not exist")
+            )
+        for name in _RESULTS if path.is_dir() else ():
+            output.require_writable(path / name, force or (path / "votes").exists(), files.values())
+
+    def votes(self, name: str) -> Path | None:
+        if self._path is None:
+            return None
+        try:
+            self._path.mkdir(exist_ok=True)
+        except OSError as error:
+            raise BadFile(f"cannot write {self._path}: {error.strerror}") from None
+        return self._path / name
+
+    @contextlib.contextmanager
+    def resumable(self) -> Iterator[None]:
+        def advise() -> None:
+            if self._path is not None and self._stamp() != before:
+                again = " without --force" if self._force else ""
+                output.say(f"the votes so far are kept in {self._path}; run the same command{again} to go on")
+
+        before = self._stamp()
+        try:
+            yield
+        except KeyboardInterrupt:
+            advise()
+            raise typer.Exit(130) from None
+        except ZoracleError:
+            advise()
+            raise
+
+    def write(self, found: Certificates, model: RemoteModel, rows: Rows) -> None:
+        self._found = found
+        seen = fidelity(model, rows, found.rows, found.terms.input, found.terms.sigma)
+        self._psnr = {"psnr": seen.denoised}
+        if self._path is not None:
+            found.save(self._path / _JSON)
+            found.write_csv(self._path / _TABLE)
+            seen.plot().savefig(self._path / _PICTURE)
+        self._draw()
+
+    def add_baseline(self, undefended: Certificates) -> None:
+        self.baselines[_UNDEFENDED] = undefended
+        self._draw()
+
+    def summary(self, found: Certificates) -> dict[str, Any]:
+        whole = {"rows": len(found.labels), "abstained": found.abstained, "evaluations": found.evaluations}
+        others = {name: _scores(each, found.terms.radii) for name, each in self.baselines.items()}
+        rest = {"baselines": others, "terms": asdict(found.terms), "out": self._path}
+        return whole | _scores(found, found.terms.radii) | self._psnr | rest
+
+    def _draw(self) -> None:
+        if self._path is not None:
+            self._found.plot(self.baselines, self._path.resolve().name).savefig(self._path / _CURVE)
+
+    def _stamp(self) -> list[int]:
+        return [] if self._path is None else sorted(file.stat().st_mtime_ns for file in self._path.glob("*votes"))
+
+
+def text(found: Certificates, baselines: Mapping[str, Certificates]) -> str:
+    terms = found.terms
+    lines: dict[str, Any] = {"radius": "".join(f"{radius:>8g}" for radius in terms.radii)}
+    for name, each in {"": found, **baselines}.items():
+        for kind, shares in _scores(each, terms.radii).items():
+            if shares and (not name or kind == "accuracy" or each.targets is None):
+                lines[f"{kind}, {name}" if name else kind] = "".join(f"{share:8.1%}" for share in shares.values())
+    lines |= {"rows": len(found.labels), "abstained": f"{found.abstained:.1%}", "evaluations": found.evaluations}
+    lines |= {"model": f"{terms.model}, version {terms.version}", "plugin": terms.plugin and terms.plugin[:16]}
+    settings = f"sigma {terms.sigma:g}, n {'at most ' * terms.sequential}{terms.n:,}, alpha {terms.alpha:g}"
+    return output.table(lines | {"noise": settings, "units": terms.units})
+
+
+def _scores(found: Certificates, radii: Sequence[float]) -> dict[str, dict[str, float] | None]:
+    accuracy = None if found.targets is None else {f"{radius:g}": found.accuracy(radius) for radius in radii}
+    return {"accuracy": accuracy, "certified": {f"{radius:g}": found.certified(radius) for radius in radii}}

@@ -1,0 +1,61 @@
+"""`zoracle bench defense`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from . import options, output
+from .defending import Draws, FreeSteps, Radii, Sequential, Sigma, SomeRows
+from .options import Data, Json, Source, grouped
+
+_METHODS = "undefended, backpropagation, or a method of `defend`. Repeatable; by default seven."
+
+
+@grouped(engine=options.ENGINE, reading=options.DATA)
+def defense(
+    source: Source,
+    data: Data,
+    test: Annotated[list[str], typer.Option(metavar="PATH", help="Labelled data to certify.")],
+    sigma: Sigma,
+    engine: dict[str, Any],
+    reading: dict[str, Any],
+    budget: Annotated[int, typer.Option(min=1, help="The evaluations for each method.")] = 1_000_000,
+    method: Annotated[list[str] | None, typer.Option(help=_METHODS)] = None,
+    free_steps: FreeSteps = None,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Answer training's probes from autograd.")] = False,
+    n: Draws = 10_000,
+    radius: Radii = None,
+    sequential: Sequential = False,
+    rows: SomeRows = 500,
+    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keeps the work, to go on from.")] = None,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Certified accuracy of the defense's methods on one model, at one budget."""
+    from ..bench.defense import COMPARED, Trial, compared
+    from ..client import DataOptions
+
+    training = {"free_steps": free_steps, "device": engine.get("device", "auto")}
+    certifying = {"n": n, "radius": radius, "sequential": sequential, "rows": rows}
+    trial = Trial(
+        source, data, test, sigma, budget, seed, simulate, DataOptions(**reading), engine, training, certifying
+    )
+    outcomes, lines = [], []
+    for each in compared(trial, method or COMPARED, out, output.say):
+        outcomes.append(each)
+        shares = " / ".join(f"{100 * share:.1f}" for share in each.accuracy.values())
+        psnr = "" if each.psnr is None else f", {each.psnr:.1f} dB"
+        cost = f", {each.evaluations:,} {'simulated ' * simulate}evaluations" if each.evaluations else ""
+        lines.append(
+            f"{each.method:16}{shares}%{psnr}{cost}, {each.seconds:.0f} s; certified by {each.certifying_evaluations:,}"
+        )
+        output.say(lines[-1])
+    if out:
+        *others, last = outcomes
+        last.certificates.plot({each.method: each.certificates for each in others}, last.method).savefig(
+            out / "curve.png"
+        )
+    table = [{key: value for key, value in vars(each).items() if key != "certificates"} for each in outcomes]
+    head = f"certified accuracy at radius {' / '.join(f'{radius:g}' for radius in outcomes[0].accuracy)}"
+    output.result({"simulated": simulate, "methods": table}, as_json, "\n".join([head, *lines]))

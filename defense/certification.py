@@ -1,0 +1,134 @@
+"""Cohen's CERTIFY and PREDICT, on a hidden model with or without a denoiser."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from ..client import DataOptions, RemoteModel
+from ..client.data import Data, Rows, as_rows
+from ..client.data.rows import spread
+from ..client.scoring import batches, labels_of, require_budget
+from ..core.devices import chosen_device
+from ..core.losses import NO_LABEL
+from ..core.noise import predicted, tally
+from ..core.smoothable import noisy_input, smoothing
+from ..core.storage import PathLike
+from ..protos.errors import InvalidArgument
+from .ballots import Ballots, new_secret
+from .bounds import radius_of, schedule
+from .certificates import Certificates, Terms
+from .counting import Count
+from .quotes import Counting, reporter
+
+_MOST_N0 = 100_000
+
+
+def certify(
+    model: RemoteModel,
+    data: Data,
+    *,
+    sigma: float,
+    n: int = 10_000,
+    alpha: float = 0.001,
+    n0: int = 100,
+    radius: float | Sequence[float] | None = None,
+    sequential: bool = False,
+    rows: int | None = None,
+    input: str | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    options: DataOptions | None = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = True,
+    progress: Callable[[Counting], None] | None = None,
+) -> Certificates:
+    """For each row, a label and an ℓ₂ radius within which the smoothed model keeps it; wrong with chance `alpha`.
+
+    `n0` draws of N(0, σ²) choose the class, and `n` fresh ones count its votes. `sigma` and the radii are in the units
+    of the input. With `sequential`, a row stops early once each `radius` is certified or out of reach. `rows` takes
+    only so many, evenly spaced. The noise is fresh unless a `seed` is given. A local denoiser runs on `device`. With a
+    `checkpoint`, a run that was stopped goes on from the votes that it has, unless `resume` is false.
+    """
+    about, n, n0 = model.description, _whole(n, "n"), _whole(n0, "n0")
+    name, plan = noisy_input(about, input, sigma), schedule(sigma, n, alpha, radius, sequential)
+    if n0 > _MOST_N0:
+        raise InvalidArgument(f"n0 is {n0:,}; it only chooses the class, and may be at most {_MOST_N0:,}")
+    read = as_rows(data, about, options or DataOptions())
+    numbers = torch.from_numpy(spread(len(read), len(read) if rows is None else _whole(rows, "rows")))
+    ballots = Ballots(model, read, numbers, name, sigma, chosen_device(device))
+    targets, low, high = _surveyed(read, numbers, model, name)
+    units = f"those of input {name!r} as you give it, before any front-end or preprocessing: {low:g} to {high:g} here"
+    settings = float(sigma), n, n0, float(alpha), plan.radii, bool(sequential)
+    terms = Terms(about.name, about.version, _plugin(model), name, units, *settings, read.fingerprint)
+
+    count = Count(len(numbers), terms, plan, seed)
+    if checkpoint is not None and resume and Path(checkpoint).exists():
+        count.restore(checkpoint)
+    # A sequential run mostly needs far less than its quote, and with a checkpoint it loses nothing by running out.
+    if not (sequential and checkpoint):
+        require_budget(
+            model, count.to_come, "with no checkpoint and no early stop, certifying" if sequential else "certifying"
+        )
+    report = reporter(progress, ballots.quote(n0 + n, len(plan.looks)), count.to_come)
+    with count.saved_at(checkpoint) as save:
+        for _ in count.steps(ballots):
+            save()
+            report(count.evaluations, count.to_come)
+    bounds = count.bounds()
+    labels, radii = count.labels.where(bounds > 0.5, NO_LABEL), radius_of(bounds, sigma).clamp(min=0)
+    return Certificates(labels, radii, numbers, count.votes, count.draws, targets, terms, count.secret)
+
+
+def predict(
+    model: RemoteModel,
+    data: Data,
+    *,
+    sigma: float,
+    n: int = 100,
+    alpha: float = 0.001,
+    input: str | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    options: DataOptions | None = None,
+    progress: Callable[[Counting], None] | None = None,
+) -> torch.Tensor:
+    """The smoothed model's label for each row, from `n` draws; −1 abstains. Any other is wrong with chance `alpha`."""
+    about, n = model.description, _whole(n, "n")
+    name = smoothing(about, input, sigma, n, alpha).input
+    read = as_rows(data, about, (options or DataOptions()).without_labels())
+    numbers, secret = torch.arange(len(read)), new_secret(seed)
+    ballots, found = Ballots(model, read, numbers, name, sigma, chosen_device(device)), []
+    require_budget(model, (total := len(read) * n), "predicting")
+    report = reporter(progress, ballots.quote(n), total)
+    report(0, total)
+    for some in ballots.groups(numbers, n):
+        counts = [tally(votes, about.classes) for votes in ballots.votes(secret, some, 0, n)]
+        found.append(predicted(torch.stack(counts).sum(0), alpha))
+        report(spent := (int(some[-1]) + 1) * n, total - spent)
+    return torch.cat(found)
+
+
+def _plugin(model: RemoteModel) -> str | None:
+    if not model.is_plain_or_plugged:
+        return "none saved: a view of the model, made in Python"
+    return model.plugin_digest if model.offset or model.fronts else None
+
+
+def _whole(count: float, name: str) -> int:
+    if not count >= 1 or count % 1:
+        raise InvalidArgument(f"{name} is {count}; it must be a whole number, and at least 1")
+    return int(count)
+
+
+def _surveyed(
+    rows: Rows, numbers: torch.Tensor, model: RemoteModel, name: str
+) -> tuple[torch.Tensor | None, float, float]:
+    """The true labels, if any, and the range of the input. A bad row is found here, before anything is spent."""
+    targets, spans = [], []
+    for _, batch in batches(rows, numbers, model.description):
+        spans.append(torch.stack(batch.inputs[name].aminmax()).double())
+        targets.append(None if batch.targets is None else labels_of(batch.targets, model.description.classes))
+    known = [labels for labels in targets if labels is not None]
+    span = torch.stack(spans)
+    return torch.cat(known) if len(known) == len(targets) else None, float(span.min()), float(span.max())

@@ -39,30 +39,26 @@ class Folder:
             output.require_writable(path / name, force or (path / "votes").exists(), files.values())
 
     def votes(self, name: str) -> Path | None:
-        if self._path is None:
-            return None
-        try:
-            self._path.mkdir(exist_ok=True)
-        except OSError as error:
-            raise BadFile(f"cannot write {self._path}: {error.strerror}") from None
-        return self._path / name
+        return self._path and self._path / name
 
     @contextlib.contextmanager
     def resumable(self) -> Iterator[None]:
-        def advise() -> None:
-            if self._path is not None and self._stamp() != before:
-                again = " without --force" if self._force else ""
-                output.say(f"the votes so far are kept in {self._path}; run the same command{again} to go on")
-
-        before = self._stamp()
+        """Makes the folder, and removes it again if nothing was put in it."""
+        new, before = self._path is not None and not self._path.exists(), self._stamp()
+        try:
+            if self._path is not None:
+                self._path.mkdir(exist_ok=True)
+        except OSError as error:
+            raise BadFile(f"cannot write {self._path}: {error.strerror}") from None
         try:
             yield
-        except KeyboardInterrupt:
-            advise()
-            raise typer.Exit(130) from None
-        except ZoracleError:
-            advise()
-            raise
+        except (KeyboardInterrupt, ZoracleError) as error:
+            if self._stamp() != before:
+                again = " without --force" if self._force else ""
+                output.say(f"the votes so far are kept in {self._path}; run the same command{again} to go on")
+            elif new and self._path is not None:
+                self._path.rmdir()
+            raise typer.Exit(130) if isinstance(error, KeyboardInterrupt) else error from None
 
     def write(self, found: Certificates, model: RemoteModel, rows: Rows) -> None:
         self._found = found

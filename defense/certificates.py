@@ -121,7 +121,7 @@ class Certificates:
         for called, each in curves:
             good = each.labels == each.targets if labelled else each.labels != NO_LABEL
             radii = [0.0, *each.radii[good].sort().values.tolist()]
-            shares = torch.arange(len(radii) - 1, -1, -1) / len(each.labels)
+            shares = [count / len(each.labels) for count in reversed(range(len(radii)))]
             label = f"{called}, σ = {each.terms.sigma:g}".replace("$", r"\$").lstrip("_")
             (line,) = panel.step(radii, shares, where="post", label=label, alpha=0.4 if each.terms.sequential else 1)
             if each.terms.sequential:

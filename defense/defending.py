@@ -91,7 +91,7 @@ def defend(
         first_budget, budget = first_budget or DEFAULT_BUDGET, budget or DEFAULT_BUDGET
         splits.append(split := Split(rows, held, first_budget, seed))
         sample = split.batch(0, _SAMPLE_ROWS).inputs[name].float()
-        frame = Frame(next(spec for spec in about.inputs if spec.name == name), sample)
+        frame = Frame(sample)
         if sigma > _LOUDEST * frame.spread:
             span = f"run from {sample.min():.3g} to {sample.max():.3g}"
             raise InvalidArgument(f"sigma is {sigma:g}, but values of {name!r} {span}; give sigma in those units")

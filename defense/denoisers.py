@@ -2,7 +2,6 @@
 
 import copy
 import math
-from dataclasses import replace
 
 import torch
 from torch import nn
@@ -17,14 +16,20 @@ DENOISERS = ("auto", "unet", "dncnn", "dense")
 _WIDTHS = ((1024, 24), (1 << 14, 64), (math.inf, 32))
 
 
+def layout_of(rows: torch.Tensor) -> str | None:
+    """chw, hwc or hw for images, of any number of channels; otherwise None."""
+    layout = image_layout(Input("", "float32", tuple(rows.shape[1:])))
+    return layout or (None if rows.ndim != 4 else "chw" if rows.shape[1] <= rows.shape[3] else "hwc")
+
+
 class Frame(nn.Module):
     """Between the model's rows, and centred rows in which an image is [channels, height, width]."""
 
     mean: torch.Tensor
 
-    def __init__(self, spec: Input, sample: torch.Tensor) -> None:
+    def __init__(self, sample: torch.Tensor) -> None:
         super().__init__()
-        self.layout = image_layout(replace(spec, shape=tuple(sample.shape[1:])))
+        self.layout = layout_of(sample)
         arranged = self._arranged(sample)
         self.register_buffer("mean", arranged.mean((0, 2, 3) if self.layout else 0, keepdim=True))
         self.spread = float((arranged - self.mean).square().mean().sqrt()) or 1.0

@@ -5,18 +5,19 @@ A denoiser could earn certificates by drawing one stock picture for each class. 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from ..client import RemoteModel
-from ..client.data import Rows, image_layout
+from ..client.data import Rows
 from ..client.scoring import batches
 from ..core.front_end import FrontEnd, mixes_rows
 from ..core.noise import Noise
 from ..protos.errors import InvalidArgument, WrongShape
+from .denoisers import layout_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,9 +55,9 @@ class Fidelity:
                 if self.layout:
                     pixels = row.movedim(0, 2) if self.layout == "chw" else row
                     pixels = pixels if pixels.ndim == 2 else pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., 0]
-                    panel.imshow(pixels.clamp(0, 1), cmap="gray", vmin=0, vmax=1)
+                    panel.imshow(pixels.clamp(0, 1).numpy(), cmap="gray", vmin=0, vmax=1)
                 else:
-                    panel.plot(row.flatten(), linewidth=0.8)
+                    panel.plot(row.flatten().numpy(), linewidth=0.8)
                     panel.set_ylim(-0.5, 1.5)
         return figure
 
@@ -81,9 +82,7 @@ def fidelity(view: RemoteModel, rows: Rows, indices: torch.Tensor, name: str, si
             errors[kind] = errors.get(kind, 0.0) + float((x - clean).square().mean()) * len(places) / len(indices)
     psnr = {kind: 10 * math.log10(((high - low) or 1.0) ** 2 / max(error, 1e-300)) for kind, error in errors.items()}
     examples = three(indices[torch.linspace(0, len(indices) - 1, min(len(indices), _SHOWN)).long()])
-    spec = next(spec for spec in view.description.inputs if spec.name == name)
-    layout = image_layout(replace(spec, shape=tuple(examples["clean"].shape[1:])))
-    return Fidelity(low, high, psnr["noisy"], psnr.get("denoised"), examples, layout)
+    return Fidelity(low, high, psnr["noisy"], psnr.get("denoised"), examples, layout_of(examples["clean"]))
 
 
 def require_sound(name: str, module: nn.Module, sample: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ from ..core.front_end import FrontEnd
 from ..core.plugin import Plugin
 from ..protos.errors import NotFinite
 from .lessons import Lessons
-from .recipe import Ground, Lesson, Recipe
+from .recipe import Ground, Lesson, Recipe, doubt
 from .sizes import Sizes
 
 _FREE_RATE, _WARM_UP = 4e-3, 0.05
@@ -66,7 +66,7 @@ class DenoiserLearner:
         self._optimiser.zero_grad()
         with self._training(lesson):
             if paid:
-                return self._recipe.measure(model, lesson, step)
+                return float(doubt(self._recipe.measure(model, lesson, step)).mean())
             loss = self._recipe.free_loss(lesson)
             if not loss.isfinite():
                 raise NotFinite("the denoiser's error is NaN or infinite")
@@ -111,7 +111,7 @@ class DenoiserLearner:
         self._keep()
 
     def _score(self, view: RemoteModel) -> Score:
-        """On the held-out rows, under noise that is the same each time: agreement with the clean label, and its loss.
+        """On the held-out rows, under noise that is the same each time: agreement with the clean label, and doubt.
 
         Without queries, the loss is the squared error.
         """
@@ -123,7 +123,7 @@ class DenoiserLearner:
             if self._pays:
                 answer = view.ask(replace(lesson.query(lesson.noisy), want_labels=True))
                 assert answer.losses is not None and answer.labels is not None
-                parts.append(answer.losses)
+                parts.append(doubt(answer.losses))
                 agree.append(answer.labels == lesson.labels)
             else:
                 learnt = len(view.fronts) > len(self._ground.model.fronts)

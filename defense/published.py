@@ -88,13 +88,13 @@ class _AtOutput(Recipe):
     def cost(self, rows: int) -> int:
         return rows * self._passes
 
-    def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> float:
+    def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> torch.Tensor:
         denoised = self.front(lesson.noisy)
         query, probed = lesson.query(denoised), model.probing(replace(self._probing, seed=lesson.seed))
         assert query.targets is not None
-        loss = probed.loss(lesson.inputs | {lesson.name: denoised}, query.targets, loss=query.loss).mean()
-        loss.backward()
-        return float(loss.detach())
+        losses = probed.loss(lesson.inputs | {lesson.name: denoised}, query.targets, loss=query.loss)
+        losses.mean().backward()
+        return losses.detach()
 
 
 class _Coded(nn.Module):
@@ -129,7 +129,7 @@ class _AtCode(Recipe):
         denoised = self.front.denoiser(lesson.noisy)
         return self.error(denoised, lesson) + self.error(self.front.decode(self.front.encode(denoised)), lesson)
 
-    def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> float:
+    def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> torch.Tensor:
         code = self.front.encode(self.front.denoiser(lesson.noisy))
 
         def decoded(query: Query) -> Answer:
@@ -142,7 +142,7 @@ class _AtCode(Recipe):
             gradient = estimated(lambda asked: by_passes(asked, True, decoded), query, probes, self._mu, central=True)
             losses = lesson.losses(model, self.front.decode(code))
         code.backward(gradient.to(code.device) / len(code))
-        return float(losses.mean())
+        return losses
 
 
 class _AtWeights(Recipe):
@@ -155,7 +155,14 @@ class _AtWeights(Recipe):
     def cost(self, rows: int) -> int:
         return rows * self._estimator.passes
 
-    def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> float:
+    def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> torch.Tensor:
         self._estimator.step = step
         front = self.front.eval()  # so that a probe changes one weight, and no statistics
-        return self._estimator.estimate(lambda: lesson.losses(model, front(lesson.noisy)).mean())
+        passes: list[torch.Tensor] = []
+
+        def loss() -> torch.Tensor:
+            passes.append(lesson.losses(model, front(lesson.noisy)))
+            return passes[-1].mean()
+
+        self._estimator.estimate(loss)
+        return passes[0]

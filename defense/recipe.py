@@ -14,6 +14,14 @@ from .denoisers import Frame
 LOSS = "cross_entropy"
 
 
+def doubt(losses: torch.Tensor) -> torch.Tensor:
+    """From the stability loss to the probability that the model gives to other labels.
+
+    Runs are judged by this. A certificate counts votes, so a few rows that are very wrong must not outweigh the rest.
+    """
+    return -(-losses).expm1()
+
+
 @dataclass(frozen=True)
 class Lesson:
     """Rows of the input `name` with fresh noise, on the denoiser's device.
@@ -76,8 +84,8 @@ class Recipe(nn.Module):
     def free_loss(self, lesson: Lesson) -> torch.Tensor:
         return self.error(self.front(lesson.noisy), lesson)
 
-    def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> float:
-        """Fill the gradients for a paid step, and return the mean stability loss."""
+    def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> torch.Tensor:
+        """Fill the gradients for a paid step, and return each row's stability loss."""
         raise NotImplementedError
 
     def error(self, denoised: torch.Tensor, lesson: Lesson) -> torch.Tensor:

@@ -1,11 +1,13 @@
 import os
 import signal
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 from support import small_cnn
 
+from zoracle.cli.main import main
 from zoracle.client import connect, export
 from zoracle.oracle import serve
 from zoracle.oracle.hardware import Hardware
@@ -55,6 +57,19 @@ def model(server):
 def batch():
     generator = torch.Generator().manual_seed(1)
     return torch.rand(12, 1, 8, 8, generator=generator), torch.randint(10, (12,), generator=generator)
+
+
+@pytest.fixture
+def zoracle(monkeypatch, capsys):
+    """Runs a command in this process, which saves importing torch again: its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["zoracle", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return (stopped.value.code, *capsys.readouterr())
+
+    return run
 
 
 def pytest_collection_modifyitems(items):

@@ -16,21 +16,7 @@ from zoracle.bench import speed
 from zoracle.bench.demos import digits
 from zoracle.bench.networks import ResNet
 from zoracle.cli import options
-from zoracle.cli.main import main
 from zoracle.client import DataOptions
-
-
-@pytest.fixture
-def zoracle(monkeypatch, capsys):
-    """Runs a command in this process, which saves importing torch again: its exit status, stdout and stderr."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["zoracle", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return (stopped.value.code, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture(scope="module")

@@ -28,7 +28,7 @@ class Teachers:
         asked = oracle_pb2.ModelRequest(model=model)
         reply = self._call(lambda stub: stub.Describe(asked, FREE_CALL_SECONDS, metadata))
         self.about = PrivateDescription.from_proto(reply)
-        self.description = self.about.model
+        self.description, self._counted = self.about.model, set[str]()
 
     @property
     def budget(self) -> PrivateBudget:
@@ -57,13 +57,7 @@ class Teachers:
         inputs = {name: torch.as_tensor(value).cpu() for name, value in named.items()}
         centre = None if centre is None else torch.as_tensor(centre).cpu()
         query = checked_private(PrivateQuery(inputs, kind, mu, radius, centre), self.about)
-        self.meter.hold(query.rows)
-        try:
-            answer = self.send(query, request_id or secrets.token_hex(16))
-        finally:
-            self.meter.release(query.rows)
-        self.meter.count(evaluations=query.rows)
-        return answer
+        return self.send(query, request_id or secrets.token_hex(16))
 
     def send(self, query: PrivateQuery, request_id: str) -> PrivateAnswer:
         """A query as it is: one that was paid for is answered even if the model has changed since."""
@@ -77,9 +71,14 @@ class Teachers:
                 pb.Part(data=data[at : at + codec.MESSAGE_BYTES]) for at in range(0, len(data), codec.MESSAGE_BYTES)
             )
 
-        return PrivateAnswer.from_proto(
-            self._call(lambda stub: stub.Ask(parts(), self._deadline, self._metadata), True)
-        )
+        self.meter.hold(query.rows)
+        try:
+            reply = self._call(lambda stub: stub.Ask(parts(), self._deadline, self._metadata), long=True)
+            self.meter.count(evaluations=query.rows * (request_id not in self._counted))
+            self._counted.add(request_id)
+        finally:
+            self.meter.release(query.rows)
+        return PrivateAnswer.from_proto(reply)
 
     def ask(self, query: Query, request_id: str) -> Answer:
         raise self.refusal()

@@ -43,7 +43,8 @@ def choose_columns(sheet: Sheet, model: Description, options: DataOptions, sourc
     features = find("features") if options.features else []
     if not features and len(sizes) > 1 and set(sizes) == {1} and all(_key(s.name) in keys for s in model.inputs):
         features = [keys.index(_key(spec.name)) for spec in model.inputs]
-    free = [j for j in range(width) if j not in features and not _is_spare(sheet, keys, j)]
+    ignored = [_key(word) for word in _words(options.ignore, keys)] if options.ignore else []
+    free = [j for j in range(width) if j not in features and keys[j] not in ignored and not _is_spare(sheet, keys, j)]
     if options.label and not options.unlabelled:
         targets = find("label")
     else:

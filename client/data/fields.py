@@ -50,6 +50,7 @@ def pick(
     """The key of each input, and that of the targets."""
     names = [spec.name for spec in model.inputs]
     has = f"{source} has {some(list(keys))}"
+    keys = [key for key in keys if not options.ignore or key not in listed(options.ignore)]
     named = listed(options.features) if options.features else names
     if options.label and not options.unlabelled:
         labels = [options.label]

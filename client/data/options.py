@@ -3,7 +3,7 @@
 import codecs
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...protos.errors import InvalidArgument
 
@@ -47,6 +47,9 @@ class DataOptions:
     """The folder of torchvision's data sets; ~/.cache/zoracle/data by default."""
     download: bool | None = None
     """Whether torchvision may download a data set that is missing."""
+    # A fingerprint holds these options' repr, and covers the columns that were read anyway.
+    ignore: str | None = field(default=None, repr=False)
+    """Columns, arrays or keys to pass over, where the data has them."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

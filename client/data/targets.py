@@ -30,7 +30,7 @@ class TargetFit:
             return
         text = known.dtype.kind in "US"
         if options.classes not in (None, "sorted"):
-            order = _listed_classes(str(options.classes), model.classes)
+            order = listed_classes(str(options.classes), model.classes)
             # Numbers are labels already, unless the classes are themselves named by numbers.
             if text or any(map(_WHOLE.fullmatch, order)):
                 self._order = order
@@ -96,7 +96,7 @@ def _names(values: Array) -> tuple[list[str], Array]:
     return names.tolist(), merged[codes]
 
 
-def _listed_classes(text: str, classes: int) -> list[str]:
+def listed_classes(text: str, classes: int | None) -> list[str]:
     if "," in text:
         names = listed(text)
     else:
@@ -105,6 +105,7 @@ def _listed_classes(text: str, classes: int) -> list[str]:
         except (OSError, UnicodeError) as error:
             raise BadFile(f"{option('classes')} is not 'sorted', a list or a file of names: {error}") from None
     names = [_canonical(name) for name in names]
+    classes = len(names) if classes is None else classes
     if len(names) != classes or len(set(names)) != classes:
         raise InvalidArgument(
             f"{option('classes')} has {len(names)} names, {len(set(names))} of them different; "

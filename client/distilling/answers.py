@@ -1,0 +1,112 @@
+"""Buying answers so that none is paid for twice: each query is on disk before it is sent, and its answer after."""
+
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+import torch
+
+from ...core import storage
+from ...core.privacy import epsilon_of_cost, mu_within
+from ...core.private_query import PrivateAnswer, PrivateBudget, PrivateQuery, checked_private
+from ...protos.errors import BadFile, BudgetExhausted
+from ..private import Teachers
+
+_KIND, _FORMAT_VERSION = "answers", 1
+
+
+@dataclass(frozen=True)
+class Ask:
+    """One query of a plan. `cost` is that of `core.privacy`."""
+
+    kind: str
+    rows: int
+    cost: int
+
+
+def usual_path(identity: str) -> Path:
+    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "zoracle")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadFile(f"cannot keep paid answers in {folder}: {error.strerror}; set answers to a file") from None
+    return folder / f"{identity}.answers"
+
+
+class Answers:
+    """The queries of one run, in order. A file at `path` brings back its own plan, and all that it has paid for.
+
+    `identity` is what decides which rows are asked about, and at what price. With no `path`, nothing is asked.
+    """
+
+    def __init__(self, teachers: Teachers, path: Path | None, identity: str, planned: Callable[[], list[Ask]]) -> None:
+        self._teachers, self.path, self._identity = teachers, path, identity
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._sds: list[float] = []
+        self._run, self.asked = secrets.token_hex(16), 0
+        if path is None or not path.exists():
+            self.plan = planned() if path else []
+        else:
+            self._tensors, fields = storage.read(path, _KIND, _FORMAT_VERSION)
+            if fields.get("identity") != identity:
+                raise BadFile(
+                    f"{path} holds answers that were paid for with other data, epsilon, method or data set; go back to "
+                    "those to use them, or set answers (--answers) to a new file to pay for new ones"
+                )
+            self._run, self._sds, self.plan = fields["run"], fields["sds"], [Ask(*ask) for ask in fields["plan"]]
+        self.reused = len(self._sds)
+        self.data_set_epsilon = (budget := teachers.budget).epsilon_spent
+        self._require_affordable(budget)
+
+    @property
+    def upcoming(self) -> Ask | None:
+        return self.plan[self.asked] if self.asked < len(self.plan) else None
+
+    def next(
+        self, x: torch.Tensor, rows: torch.Tensor, centre: torch.Tensor | None = None, radius: float | None = None
+    ) -> tuple[torch.Tensor, PrivateAnswer]:
+        """Ask the upcoming query about `x[rows]`. If it was asked before, the rows that come back are that time's."""
+        number, ask, about = self.asked, self.plan[self.asked], self._teachers.about
+        if number == len(self._sds):
+            name, mu = about.model.inputs[0].name, mu_within(ask.cost)
+            if "pending/rows" not in self._tensors:
+                # A teacher that DP-SGD trained is not clipped.
+                bounds = (radius, centre) if ask.cost else (None, None)
+                query = checked_private(PrivateQuery({name: x[rows]}, ask.kind, mu, *bounds), about)
+                pending = {"rows": rows, "x": query.inputs[name], "centre": query.centre}
+                pending["radius"] = None if query.radius is None else torch.tensor(query.radius, dtype=torch.float64)
+                self._tensors |= storage.prefixed("pending", {k: v for k, v in pending.items() if v is not None})
+                self._save()
+            sent = storage.section("pending", self._tensors)
+            bound = float(sent["radius"]) if "radius" in sent else None
+            query = PrivateQuery({name: sent["x"]}, ask.kind, mu, bound, sent.get("centre"))
+            answer = self._teachers.send(query, f"{self._run}/{number}")
+            self._tensors = {key: value for key, value in self._tensors.items() if not key.startswith("pending/")}
+            self._tensors |= storage.prefixed(str(number), {"rows": sent["rows"], "values": answer.values})
+            self._sds.append(answer.sd)
+            self._save()
+            if len(self._sds) == len(self.plan):
+                self.data_set_epsilon = self._teachers.budget.epsilon_spent
+        self.asked += 1
+        return self._tensors[f"{number}/rows"], PrivateAnswer(self._tensors[f"{number}/values"], self._sds[number])
+
+    def _save(self) -> None:
+        fields = {"identity": self._identity, "run": self._run, "plan": [*map(astuple, self.plan)], "sds": self._sds}
+        assert self.path is not None
+        storage.write(self.path, _KIND, _FORMAT_VERSION, self._tensors, fields)
+
+    def _require_affordable(self, budget: PrivateBudget) -> None:
+        """Before anything is spent, so that nothing is spent on half a plan. A pending query may have been paid for."""
+        unpaid = self.plan[len(self._sds) + ("pending/rows" in self._tensors) :]
+        cost, rows = sum(ask.cost for ask in unpaid), sum(ask.rows for ask in unpaid)
+        if cost > budget.remaining:
+            left = int(1000 * budget.epsilon_remaining) / 1000
+            raise BudgetExhausted(
+                f"the queries cost epsilon {epsilon_of_cost(cost, budget.delta):.4g}, and the owner's budget has room "
+                f"for {left:g}; nothing was spent. Lower epsilon, or ask the owner for a share"
+            )
+        for whose, most in (("the owner's", budget.evaluations), ("your own", self._teachers.meter.remaining)):
+            if most is not None and rows > most:
+                raise BudgetExhausted(f"the queries cost {rows:,} evaluations; {whose} budget has {most:,} left")

@@ -1,0 +1,77 @@
+"""The default method: spread labels and denoised answers over the whole pool, and train the student on that."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...core.private_query import ON_SIMPLEX, PrivateDescription
+from ...protos.errors import InvalidArgument
+from ..local.embedding import embedding
+from ..local.fitting import Stage, seeded
+from ..local.images import Images
+from ..local.public import UNLABELLED, Public
+from .answers import Ask
+from .beliefs import Beliefs
+from .hints import hint_asks, learn_hints
+from .lesson import Lesson, class_asks, require_settings
+from .selection import require_selection, selected
+
+_MOST_INVENTED = 20_000
+
+
+@dataclass(frozen=True)
+class Propagate:
+    """`rows` are asked about in `rounds`, each chosen by `selection` from what the earlier ones taught.
+
+    `kind` is votes or probabilities. `hints` is the share of the budget for a hint stage at the student's `layer`.
+    Where a class has no public label, images are spliced into `invented` more, since it may have no public row either.
+    """
+
+    rows: int | None = None
+    rounds: int = 8
+    selection: str = "diverse"
+    kind: str | None = None
+    hints: float = 0.0
+    layer: str | None = None
+    invented: int | None = None
+
+    name = "propagate"
+
+    def __post_init__(self) -> None:
+        require_settings(self.rows, self.rounds, self.hints)
+        require_selection(self.selection)
+        if self.kind not in (None, *ON_SIMPLEX) or not 0 <= (self.invented or 0) <= 1_000_000:
+            raise InvalidArgument("propagate asks for votes or probabilities, and invents from 0 to 1,000,000 rows")
+
+    @property
+    def needs_auxiliary(self) -> bool:
+        return self.hints > 0
+
+    def plan(self, about: PrivateDescription, cost: int, rows: int) -> list[Ask]:
+        # Votes stand out best from noise, and without noise, probabilities say more.
+        liked = ON_SIMPLEX[::-1] if about.training_mu else ON_SIMPLEX
+        kind = self.kind or next((kind for kind in liked if kind in about.model.queries), liked[0])
+        first = hint_asks(about, self.hints, cost, rows)
+        return first + class_asks(about, kind, cost - sum(ask.cost for ask in first), rows, self.rows, self.rounds)
+
+    def pool(self, public: Public, images: Images | None, classes: int) -> Public:
+        lacking = len(public.y[public.labelled].unique()) < classes
+        count = min(2 * len(public), _MOST_INVENTED) * lacking if self.invented is None else self.invented
+        if not images or not count:
+            return public
+        # Saved answers name rows by their place, so every run must invent the same ones.
+        with seeded(0):
+            x = torch.cat([public.x, *(images.spliced(public.x, len(part)) for part in torch.arange(count).split(1000))])
+        return Public(x, torch.cat([public.y, torch.full((count,), UNLABELLED)]))
+
+    def teach(self, lesson: Lesson) -> None:
+        pool, answers = lesson.public, lesson.answers
+        lesson.tell(Stage("embedding the public rows"))
+        _, points = embedding(pool.x, lesson.images, lesson.trunk)
+        beliefs = Beliefs(points, pool.y, lesson.about.model.classes)
+        learn_hints(lesson, self.layer)
+        while ask := answers.upcoming:
+            lesson.asking()
+            chosen = selected(self.selection, beliefs.distributions(), points, beliefs.open, ask.rows)
+            beliefs.add(*answers.next(pool.x, chosen))
+        lesson.train(pool.x, beliefs.distributions(), lesson.steps)

@@ -1,0 +1,126 @@
+"""`distill`: from a private model and public data to a student."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ...core.privacy import epsilon_of_cost, limit_of, mu_of
+from ...core.storage import PathLike
+from ...protos.errors import InvalidArgument, NoSignal
+from ..data import Data, DataOptions
+from ..data.rows import digest
+from ..local.fitting import Watcher, outputs, require_classifier, seeded
+from ..local.images import Images
+from ..local.networks import built_in
+from ..local.public import UNLABELLED, Public, read_public
+from ..local.runtime import OnnxFile
+from ..model import RemoteModel
+from .answers import Answers, Ask, usual_path
+from .lesson import Lesson, Method
+from .propagate import Propagate
+from .result import Accuracy, Distilled
+from .rona import Rona
+
+METHODS: dict[str, type[Propagate | Rona]] = {"propagate": Propagate, "rona": Rona}
+# With fewer labels for each class than this, none can be spared for the report.
+_LABELS_TO_SPARE = 50
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 500, 20_000
+
+
+def distill(
+    model: RemoteModel,
+    student: nn.Module | str,
+    public_data: Data,
+    epsilon: float = 2.0,
+    *,
+    method: Method | str = "propagate",
+    held_out: Data | None = None,
+    answers: PathLike | None = None,
+    auxiliary: PathLike | None = None,
+    trunk: nn.Module | None = None,
+    steps: int | None = None,
+    rate: float = 1e-2,
+    flip: bool | None = None,
+    seed: int = 0,
+    options: DataOptions = DataOptions(),  # noqa: B008
+    progress: Watcher | None = None,
+) -> Distilled:
+    """Train `student` in place, or a built-in one by name, on public data and a private model's noisy answers.
+
+    The queries are planned to cost `epsilon`, at the data set's δ. With 0, none is asked: that is the student's twin.
+    A row of `public_data` with the label −1 has none. Paid answers go to the file `answers` as they arrive, by default
+    under ~/.local/state/zoracle. The same data, epsilon and method use them again for free, with any student or seed.
+
+    `auxiliary` is the owner's auxiliary.onnx, for RONA and for hints. `trunk` is a public, frozen module whose features
+    spread labels over the pool. `flip` says whether a mirror image keeps its class. docs/distillation.md has the rest.
+    """
+    teachers, method = model.teachers, named_method(method) if isinstance(method, str) else method
+    about, classes = teachers.about, teachers.description.classes
+    cost = limit_of(epsilon, about.delta)
+    if len(about.model.inputs) != 1:
+        raise InvalidArgument("distill takes a model with one input; for others, ask through model.teachers.query")
+    if epsilon and about.training_mu > mu_of(epsilon, about.delta):
+        raise InvalidArgument(f"the teacher was trained at epsilon {about.training_epsilon:.4g}; allow at least that")
+    if epsilon and method.needs_auxiliary and auxiliary is None:
+        raise InvalidArgument("the adaptive bound needs the owner's auxiliary.onnx; give it as auxiliary (--auxiliary)")
+    if (steps is not None and steps < 1) or not 0 < rate < 1e3:
+        raise InvalidArgument("steps and rate must be above 0")
+
+    spec = about.model.inputs[0]
+    public = read_public(public_data, spec, about.class_names, options)
+    if held_out is None:
+        public, scored = _split(public, classes)
+    else:
+        scored = read_public(held_out, spec, about.class_names, options)
+        if not len(scored := scored[scored.labelled]):
+            raise InvalidArgument("the held-out rows have no labels to score the student on")
+    if not epsilon and not len(public.labelled):
+        raise NoSignal("with no public label and an epsilon of 0, there is nothing to learn from")
+    with seeded(seed):
+        images = Images.of(spec, public.x, flip)
+        student = built_in(student, public.x, images, classes) if isinstance(student, str) else student
+        require_classifier(student, public.x, classes, "student")
+        helper = None if auxiliary is None else OnnxFile(auxiliary)
+        pool = method.pool(public, images, classes)
+
+        def planned() -> list[Ask]:
+            return method.plan(about, 0 if about.training_mu else cost, int((pool.y == UNLABELLED).sum()))
+
+        # Answers of a teacher that DP-SGD trained are free, so a new one is asked anew.
+        version = about.model.version if about.training_mu else ""
+        identity = digest(about.data_set, about.class_names, version, public.fingerprint, len(pool), cost, method)
+        bought = Answers(teachers, Path(answers or usual_path(identity)) if epsilon else None, identity, planned)
+        steps = steps or min(max(_EPOCHS * len(pool) // 64, _FEWEST_STEPS), _MOST_STEPS)
+        method.teach(Lesson(student, pool, images, about, bought, trunk, helper, steps, rate, progress or (lambda _: None)))
+    predicted = outputs(student, scored.x).argmax(1) if len(scored) else scored.y
+    spent = epsilon_of_cost(sum(ask.cost for ask in bought.plan), about.delta)
+    return Distilled(
+        student=student,
+        example=public.x[[0, -1]],
+        method=method.name,
+        epsilon=about.training_epsilon if about.training_mu and epsilon else min(spent, epsilon),
+        delta=about.delta,
+        data_set_epsilon=bought.data_set_epsilon,
+        queries=len(bought.plan),
+        reused=bought.reused,
+        rows=sum(ask.rows for ask in bought.plan),
+        answers=bought.path,
+        accuracy=Accuracy.of(predicted, scored.y, about.class_names),
+    )
+
+
+def named_method(name: str, **settings: object) -> Method:
+    """Settings that are None keep their defaults."""
+    if name not in METHODS:
+        raise InvalidArgument(f"there is no method {name!r}; there are {', '.join(METHODS)}")
+    return METHODS[name](**{key: value for key, value in settings.items() if value is not None})  # type: ignore[arg-type]
+
+
+def _split(public: Public, classes: int) -> tuple[Public, Public]:
+    """A tenth of the labelled rows, if there are plenty. Saved answers name rows by place, so no seed moves it."""
+    labelled, held = public.labelled, torch.zeros(len(public), dtype=torch.bool)
+    if len(labelled) >= _LABELS_TO_SPARE * classes:
+        order = torch.randperm(len(labelled), generator=torch.Generator().manual_seed(0))
+        held[labelled[order[: len(labelled) // 10]]] = True
+    return public[~held], public[held]

@@ -1,0 +1,127 @@
+"""Public data, of which only some rows may have labels."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...core.description import FREE, Description, Input
+from ...protos.errors import InvalidArgument, TooLarge, WrongLabel, WrongShape
+from ..data import Data, DataOptions, Rows, as_rows
+from ..data.options import option
+from ..data.rows import digest, require_alike
+from ..data.targets import listed_classes
+
+UNLABELLED = -1
+_LARGEST_BYTES = 16 << 30
+_VALUES_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Public:
+    """`x` is [rows, *the input's shape]. `y` is [rows], with UNLABELLED where a row has no label."""
+
+    x: torch.Tensor
+    y: torch.Tensor
+    feature_names: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: torch.Tensor) -> "Public":
+        return replace(self, x=self.x[rows], y=self.y[rows])
+
+    @property
+    def labelled(self) -> torch.Tensor:
+        return (self.y != UNLABELLED).nonzero()[:, 0]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.x.numpy(), self.y.numpy())
+
+
+def classifier(spec: Input, classes: int) -> Description:
+    """Enough of a model for data to be fitted to."""
+    return Description("", "", (spec,), (classes,), classes, ("cross_entropy",))
+
+
+def labelled_rows(data: Data, spec: Input, class_names: Sequence[str], options: DataOptions) -> Rows:
+    """Rows whose labels follow a fixed list, whichever of its classes they hold."""
+    return as_rows(data, classifier(spec, len(class_names)), replace(options, classes=",".join(class_names)))
+
+
+def read_public(data: Data, spec: Input, class_names: Sequence[str], options: DataOptions) -> Public:
+    """A row has no label if its label is −1, or if it comes from one of a list of sources that has none."""
+    if options.classes not in (None, "sorted"):
+        class_names = names_of(str(options.classes), len(class_names))
+    # The label −1 is read as one more class, unless it names a real one.
+    names = [*class_names, *([] if str(UNLABELLED) in class_names else [str(UNLABELLED)])]
+    xs: list[torch.Tensor] = []
+    ys, features = [], []
+    for part in _parts(data):
+        rows = _numbered_or_named(part, spec, names, options)
+        first = rows.take(torch.arange(1)).inputs[spec.name]
+        require_alike(first.shape[1:], (xs or [first])[0].shape[1:], "x", rows.source, "the data before it")
+        if sum(x.nbytes for x in xs) + first.nbytes * len(rows) > _LARGEST_BYTES:
+            raise TooLarge(f"public data is held in memory, and this is over the limit of {_LARGEST_BYTES >> 30} GiB")
+        features.append(list(rows.feature_names))
+        for indices in torch.arange(len(rows)).split(max(1, _VALUES_AT_ONCE // first.numel())):
+            inputs, y = rows.take(indices)
+            if y is not None and y.ndim != 1:
+                raise WrongLabel(f"{rows.source}: give one label for each row, or -1 for a row that has none")
+            xs.append(inputs[spec.name])
+            ys.append(torch.full((len(indices),), UNLABELLED) if y is None else y.where(y < len(class_names), UNLABELLED))
+    named = [columns for columns in features if columns]
+    if any(columns != named[0] for columns in named):
+        raise InvalidArgument(f"the tables differ in their columns; set {option('features')} to those to use, in order")
+    return Public(torch.cat(xs), torch.cat(ys), named[0] if named else ())
+
+
+def names_of(classes: int | str | Sequence[str], count: int | None = None) -> tuple[str, ...]:
+    """Class names from their number, from a list, or from text: a number, a list with commas, or a file's path."""
+    if isinstance(classes, int) or (isinstance(classes, str) and classes.isdecimal()):
+        if not 2 <= int(classes) <= 100_000:
+            raise InvalidArgument(f"classes is {classes}; there must be from 2 to 100,000")
+        classes = [str(label) for label in range(int(classes))]
+    if not isinstance(classes, str) and any("," in str(name) for name in classes):
+        raise InvalidArgument("the name of a class cannot hold a comma")
+    names = listed_classes(classes if isinstance(classes, str) else ",".join(map(str, classes)), count)
+    if len(names) < 2 or any("," in name or not name for name in names):
+        raise InvalidArgument("classes needs two names or more, and none that is empty or holds a comma")
+    return tuple(names)
+
+
+def input_of(data: Data, class_names: Sequence[str], options: DataOptions) -> Input:
+    """What a model for this data takes: [channels, height, width] for images, and otherwise flat rows."""
+    part, names = _parts(data)[0], [*dict.fromkeys([*class_names, str(UNLABELLED)])]
+    try:
+        rows = _numbered_or_named(part, Input("x", "float32", (3, FREE, FREE)), names, options)
+    except WrongShape as not_images:
+        try:
+            rows = _numbered_or_named(part, Input("x", "float32", (FREE,)), names, options)
+        except WrongShape as error:
+            told = not_images if "could have the channels" in str(not_images) else error
+            raise WrongShape(f"{told}; or set input_shape (--input-shape) to the shape of a row") from None
+    x = rows.take(torch.linspace(0, len(rows) - 1, min(len(rows), 64)).long()).inputs["x"]
+    grey = x.ndim == 4 and bool((x == x[:, :1]).all())
+    return Input("x", "float32", (1, *x.shape[2:]) if grey else tuple(x.shape[1:]))
+
+
+def _parts(data: Data) -> Sequence[Data]:
+    several = isinstance(data, list | tuple) and data and all(isinstance(part, str | os.PathLike) for part in data)
+    return data if several else [data]  # type: ignore[return-value]
+
+
+def _numbered_or_named(data: Data, spec: Input, names: Sequence[str], options: DataOptions) -> Rows:
+    """Labels may be the classes' names, or their places in the list."""
+    try:
+        return labelled_rows(data, spec, names, options)
+    except WrongLabel as error:
+        numbers = [name if name == str(UNLABELLED) else str(place) for place, name in enumerate(names)]
+        if any(name.lstrip("-").isdecimal() for name in names if name != str(UNLABELLED)):
+            raise
+        try:
+            return labelled_rows(data, spec, numbers, options)
+        except WrongLabel:
+            raise error from None

@@ -1,0 +1,48 @@
+"""Running an ONNX classifier on this machine's CPU."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from ...core.storage import PathLike
+from ...protos.errors import BadFile
+
+_VALUES_AT_ONCE = 1 << 17
+
+
+class OnnxFile:
+    """Its outputs are scores, and then any hints."""
+
+    def __init__(self, source: PathLike | bytes, threads: int | None = None) -> None:
+        import onnxruntime  # only now: importing the client does not load it
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, threads or torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._name = "the model" if isinstance(source, bytes) else str(source)
+        try:
+            found = source if isinstance(source, bytes) else Path(source)
+            self._session = onnxruntime.InferenceSession(found, options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise BadFile(f"cannot load {self._name}: {error}") from None
+
+    def __call__(self, x: torch.Tensor) -> list[torch.Tensor]:
+        name, parts = self._session.get_inputs()[0].name, x.split(max(1, _VALUES_AT_ONCE // x[0].numel()))
+        try:
+            results = [self._session.run(None, {name: part.numpy(force=True)}) for part in parts]
+            return [torch.cat([*map(torch.from_numpy, output)]) for output in zip(*results, strict=True)]
+        except Exception as error:
+            raise BadFile(f"{self._name} fails on rows of shape {list(x.shape[1:])}: {error}") from None
+
+
+def seconds_a_row(run: Callable[[torch.Tensor], object], x: torch.Tensor, seconds: float = 0.2) -> float:
+    """The median over batches of `x`, after one to warm up."""
+    run(x)
+    times: list[float] = []
+    until = time.perf_counter() + seconds
+    while (began := time.perf_counter()) < until or len(times) < 3:
+        run(x)
+        times.append(time.perf_counter() - began)
+    return sorted(times)[len(times) // 2] / len(x)

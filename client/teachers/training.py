@@ -1,0 +1,190 @@
+"""From public and sensitive data to a folder that an oracle can serve.
+
+All that teachers share is made in `_shared`, which is never given a sensitive row.
+"""
+
+import copy
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ...core.description import Input
+from ...core.manifest import AUXILIARY, MOST_TEACHERS, DataSet, teachers_folder
+from ...core.privacy import mu_of, suggested_teachers, too_few_teachers
+from ...core.storage import PathLike
+from ...protos.errors import InvalidArgument
+from ..data import Data, DataOptions, Rows
+from ..local.embedding import embedding
+from ..local.fitting import Stage, Watcher, outputs, require_classifier, seeded
+from ..local.images import Images
+from ..local.networks import Tapped
+from ..local.public import Public, input_of, labelled_rows, names_of, read_public
+from . import dp_sgd
+from .heads import Ridge, built_in_head, taught
+from .subjects import EACH_ROW, Subjects, shard_of, subject_ids, without_ids
+from .writing import Writer
+
+_ROWS_AT_ONCE = 1024
+_THIN_SHARD = 3  # rows for each class
+
+
+@dataclass(frozen=True)
+class TrainedTeachers:
+    """`rows`, `subjects` and `notes` are facts about the sensitive data, for the owner's eyes only."""
+
+    config: Path
+    auxiliary: Path
+    teachers: int
+    suggested_teachers: int
+    training_epsilon: float | None
+    rows: int
+    subjects: int
+    seconds: float
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Shared:
+    trunk: nn.Module | None
+    auxiliary: nn.Module
+    features: torch.Tensor
+    images: Images | None  # if the head itself sees them
+
+    def of(self, rows: Rows, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The head's inputs and the labels. Rows are batched only with each other, as rounding may depend on a batch."""
+        batches = ((inputs["x"], y) for inputs, y in map(rows.take, indices.split(_ROWS_AT_ONCE)))
+        xs, ys = zip(*((outputs(self.trunk, x) if self.trunk else x, y) for x, y in batches), strict=True)
+        return torch.cat(xs), torch.cat(ys)
+
+
+def train_teachers(
+    public: Data,
+    sensitive: Data,
+    out: PathLike,
+    *,
+    data_set: DataSet,
+    subjects: Subjects,
+    classes: int | str | Sequence[str],
+    teachers: int | None = None,
+    dp_sgd_epsilon: float | None = None,
+    architecture: str | nn.Module = "linear",
+    trunk: nn.Module | None = None,
+    hint: str | None = None,
+    epochs: int | None = None,
+    rate: float | None = None,
+    input_shape: Sequence[int] | None = None,
+    input_dtype: str = "float32",
+    seed: int = 0,
+    options: DataOptions = DataOptions(),  # noqa: B008
+    force: bool = False,
+    progress: Watcher | None = None,
+) -> TrainedTeachers:
+    """Write the auxiliary teacher, the teachers, a manifest and a config into the folder `out`.
+
+    `subjects` says whose each sensitive row is. `classes` is their number or their names: the list is public, so it is
+    never taken from sensitive data. With `dp_sgd_epsilon`, one teacher is trained by DP-SGD, and the data set is charged
+    that at once. docs/teachers.md explains the rest.
+    """
+    began, tell, names = time.monotonic(), progress or (lambda _: None), names_of(classes)
+    whole = mu_of(data_set.epsilon, data_set.delta)
+    suggested = min(suggested_teachers(whole), MOST_TEACHERS)
+    count = _count(teachers, dp_sgd_epsilon, suggested, epochs, rate)
+    training_mu = mu_of(dp_sgd_epsilon or 0, data_set.delta)
+    options = without_ids(subjects, replace(options, classes=None))
+    with teachers_folder(out, data_set, force) as folder, seeded(seed):
+        tell(Stage("reading"))
+        spec = Input("x", input_dtype, tuple(input_shape)) if input_shape else input_of(public, names, options)
+        known = read_public(public, spec, names, options)
+        rows = _sensitive_rows(sensitive, spec, names, known, options)
+        ids = subject_ids(subjects, sensitive, rows, options)
+        if training_mu and len(set(ids)) < len(ids) and not (isinstance(subjects, str) and subjects == EACH_ROW):
+            raise InvalidArgument("DP-SGD protects rows, and a subject here has several; train an ensemble instead")
+
+        tell(Stage("fitting on public data"))
+        usual = 1e-3 if isinstance(architecture, nn.Module) else 1e-2
+        shared = _shared(known, spec, len(names), architecture, trunk, epochs or 30, rate or usual)
+        hint = hint or ("middle" if architecture == "mlp" else None)
+        hint_shape = tuple(outputs(Tapped(shared.auxiliary, hint, True), shared.features).shape[1:]) if hint else ()
+        writer = Writer(folder, shared.trunk, shared.auxiliary, hint, known.x[:2], shared.features)
+        writer.require_exported(shared.auxiliary)
+
+        def sharded() -> Iterator[nn.Module]:
+            places = torch.tensor([shard_of(subject, data_set.shard_key, count) for subject in ids])
+            for number, indices in enumerate(places.argsort(stable=True).split(places.bincount(minlength=count).tolist())):
+                tell(Stage("training teachers", number, count))
+                if len(indices):
+                    x, y = shared.of(rows, indices)
+                    yield taught(shared.auxiliary, x, y, epochs or 10, rate or usual, shared.images, seed + number)
+                else:
+                    yield shared.auxiliary
+
+        def by_dp_sgd() -> Iterator[nn.Module]:
+            dp_sgd.require_trainable(shared.auxiliary, shared.features)
+            dp_sgd.require_rows_apart(shared.trunk, known.x)
+            # Every batch is whole, so that the trunk rounds a row alike however many there are.
+            padded = torch.arange(-(-len(rows) // _ROWS_AT_ONCE) * _ROWS_AT_ONCE).clamp(max=len(rows) - 1)
+            (x, y), steps = (part[: len(rows)] for part in shared.of(rows, padded)), epochs or 60
+            data_set.charge_training(training_mu, folder.version)
+            step_size = rate or (0.5 if isinstance(shared.auxiliary, Ridge) else 3 * usual)
+            yield dp_sgd.trained_privately(
+                shared.auxiliary, x, y, training_mu, steps, step_size, lambda done: tell(Stage("DP-SGD", done, steps))
+            )
+
+        files = [writer.teacher(*numbered) for numbered in enumerate(by_dp_sgd() if training_mu else sharded())]
+        writer.auxiliary()
+        config = folder.publish(
+            protection="dp-sgd" if training_mu else "sharded",
+            inputs=(spec,),
+            class_names=names,
+            hint_shape=hint_shape,
+            trunk=writer.trunk,
+            teachers=files,
+        )
+    notes = [] if training_mu else [too_few_teachers(count, len(names), whole, data_set.delta)]
+    if len(rows) < _THIN_SHARD * len(names) * count:
+        notes.append(f"a teacher has {len(rows) / count:.1f} rows on average, which may be too few to learn from")
+    facts = len(rows), len(set(ids)), time.monotonic() - began, tuple(filter(None, notes))
+    return TrainedTeachers(config, folder.path / AUXILIARY, count, suggested, dp_sgd_epsilon, *facts)
+
+
+def _count(teachers: int | None, epsilon: float | None, suggested: int, epochs: int | None, rate: float | None) -> int:
+    if (epochs is not None and epochs < 1) or (rate is not None and not 0 < rate < 1e6):
+        raise InvalidArgument("epochs and rate must be above 0")
+    if epsilon is not None and (teachers not in (None, 1) or not epsilon > 0):
+        raise InvalidArgument("DP-SGD trains one teacher, at an epsilon above 0; leave out teachers")
+    if teachers is not None and not 1 <= teachers <= MOST_TEACHERS:
+        raise InvalidArgument(f"teachers is {teachers:,}; it must lie from 1 to {MOST_TEACHERS:,}")
+    return 1 if epsilon else teachers or suggested
+
+
+def _sensitive_rows(data: Data, spec: Input, names: Sequence[str], public: Public, options: DataOptions) -> Rows:
+    rows = labelled_rows(data, spec, names, options)
+    labels = rows.take(torch.arange(1)).targets
+    if labels is None or labels.ndim != 1:
+        raise InvalidArgument(f"{rows.source}: every sensitive row needs one label")
+    if public.feature_names and rows.feature_names and list(rows.feature_names) != list(public.feature_names):
+        raise InvalidArgument("the public and sensitive tables differ in their columns; set the option features")
+    return rows
+
+
+def _shared(
+    public: Public, spec: Input, classes: int, head: str | nn.Module, trunk: nn.Module | None, epochs: int, rate: float
+) -> _Shared:
+    """A built-in head stands on an embedding of the trunk's features. The owner's own takes them as they are."""
+    images, labelled, trunk = Images.of(spec, public.x), public[public.labelled], copy.deepcopy(trunk)
+    if isinstance(head, str):
+        built_in_head(head, 1, classes)  # a mistyped name is refused before the work
+        trunk, points = embedding(public.x, images, trunk)
+        start, x, example = built_in_head(head, points.shape[1], classes), points[public.labelled], points[[0, -1]]
+    else:
+        both = torch.cat([public.x[[0, -1]], labelled.x])
+        require_classifier(nn.Sequential(trunk or nn.Identity(), copy.deepcopy(head)), both, classes, "architecture")
+        both = outputs(trunk, both) if trunk else both
+        start, x, example = copy.deepcopy(head).cpu(), both[2:], both[:2]
+    images = None if trunk else images
+    auxiliary = taught(start, x, labelled.y, epochs, rate, images, int(torch.randint(1 << 62, ()))) if len(x) else start
+    return _Shared(trunk, auxiliary.eval(), example, images)

@@ -107,3 +107,29 @@ def trial(
 def forced(teachers: int, epsilon: float, classes: int) -> Propagate:
     """The default method, made to ask even where the teachers are too few."""
     return Propagate(rows=classes if useful_rows(teachers, mu_of(epsilon, DELTA)) < classes else None)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds. `training` takes in the public fit and the files, and `query` the noise and the ledger."""
+
+    training: float
+    start: float
+    query: float
+    one_row: float
+
+
+def timed_teachers(teachers: int = 250, rows: int = 2000) -> Timing:
+    """On random images of MNIST's size and number: the work does not depend on what they show."""
+    generator = torch.Generator().manual_seed(0)
+    data = torch.rand(60_000, 1, 28, 28, generator=generator), torch.randint(10, (60_000,), generator=generator)
+    task, began = Task.of(data, data, public=10_000, labels=100), time.monotonic()
+    with local_teachers(task, teachers=teachers) as (model, made):
+        start = time.monotonic() - began - made.seconds
+
+        def timed(count: int) -> float:
+            asked = time.monotonic()
+            model.teachers.query(task.public[0][:count], mu=0.5)
+            return time.monotonic() - asked
+
+        return Timing(made.seconds, start, timed(rows), sorted(timed(1) for _ in range(5))[2])

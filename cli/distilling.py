@@ -1,0 +1,128 @@
+"""`zoracle distill`, and what the owner's commands share with it."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from . import options, output
+from .options import Address, Json, grouped
+
+if TYPE_CHECKING:
+    from ..client.local.fitting import Stage, Watcher
+
+Trunk = Annotated[str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Gives a public, frozen module of features.")]
+_METHOD: options.Group = {
+    "rows": (int, "The rows to ask about; by default as many as the noise leaves useful."),
+    "rounds": (int, "The queries to share them among."),
+    "selection": (str, "diverse, margin, k-center or random."),
+    "kind": (str, "votes or probabilities; for rona, also logits."),
+    "hints": (float, "The share of the budget for the hint stage."),
+    "layer": (str, "The student's layer that learns the hints."),
+    "invented": (int, "For propagate: spliced images to add to the pool; by default only if a class has no label."),
+    "temperature": (float, "For rona: how much to soften answers."),
+}
+
+
+@grouped(settings=_METHOD, connection=options.CONNECTION, reading=options.DATA)
+def distill(
+    address: Address,
+    data: Annotated[list[str], typer.Option(metavar="PATH", help="Public data; -1 for no label. Repeatable.")],
+    out: Annotated[Path, typer.Option(metavar="STUDENT.onnx", help="The file to write.")],
+    settings: dict[str, Any],
+    connection: dict[str, Any],
+    reading: dict[str, Any],
+    epsilon: Annotated[float, typer.Option(help="The privacy to spend. With 0, no teacher is asked.")] = 2.0,
+    student: Annotated[str, typer.Option(help="auto, cnn, wide-cnn, mlp, or FILE.py:FUNCTION for your own.")] = "auto",
+    method: Annotated[str, typer.Option(help="propagate or rona.")] = "propagate",
+    held_out: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Public data for the report.")] = None,
+    answers: Annotated[Path | None, typer.Option(metavar="FILE", help="Where paid answers are kept.")] = None,
+    auxiliary: Annotated[Path | None, typer.Option(metavar="FILE", help="The owner's auxiliary.onnx.")] = None,
+    trunk: Trunk = None,
+    steps: Annotated[int | None, typer.Option(help="Of training; by default 10 passes over the pool.")] = None,
+    rate: Annotated[float, typer.Option(help="The learning rate.")] = 1e-2,
+    flip: Annotated[bool | None, typer.Option(help="Whether a mirror image keeps its class; yes if in colour.")] = None,
+    seed: int = 0,
+    force: Annotated[bool, typer.Option("--force", help="Replace what is at --out. Paid answers stay.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Teach a small student from a private model's noisy answers. Its report goes to STUDENT.onnx.json.
+
+    Answers are saved as they arrive. With the same data, epsilon and method, a later run uses them at no new cost.
+    """
+    from .. import client
+    from ..client.distilling import named_method
+    from ..core.storage import replacing
+
+    report = Path(f"{out}.json")
+    for path in (out, report):
+        output.require_writable(path, force, [*data, *(held_out or ()), answers, auxiliary])
+    if answers and answers.resolve() in (out.resolve(), report.resolve()):
+        raise typer.BadParameter("--answers needs a file of its own")
+    with client.connect(address, **connection) as model, stages() as progress:
+        made = client.distill(
+            model,
+            module_from(student, seed),
+            data,
+            epsilon,
+            method=named_method(method, **settings),
+            held_out=held_out,
+            answers=answers,
+            auxiliary=auxiliary,
+            trunk=None if trunk is None else module_from(trunk, seed, required=True),
+            steps=steps,
+            rate=rate,
+            flip=flip,
+            seed=seed,
+            options=client.DataOptions(**reading),
+            progress=progress,
+        )
+    made.save(out)
+    fields = made.report() | {"student": str(out)}
+    with replacing(report) as partial:
+        partial.write_text(json.dumps({"format": 1} | fields, indent=1) + "\n", "utf-8")
+    by_class = {f"  {name}": score for name, score in made.accuracy.by_class.items() if score is not None}
+    plain = {name: value for name, value in fields.items() if not name.startswith("accuracy")}
+    output.result(fields, as_json, output.table(plain | {"accuracy": made.accuracy.overall} | by_class))
+    if made.accuracy.overall is None:
+        output.say("too few rows have labels to spare any for the report; give --held-out for an accuracy")
+
+
+def module_from(where: str, seed: int, required: bool = False) -> Any:
+    """The module that the user's FILE.py:FUNCTION makes. Unless one is `required`, a plain name passes through."""
+    from torch import nn
+
+    from ..client.local.fitting import seeded
+    from ..core.functions import function_at
+    from ..protos.errors import InvalidArgument
+
+    if ":" not in where and not required:
+        return where
+    function = function_at(where)
+    try:
+        with seeded(seed):
+            module = function()
+    except Exception as error:
+        raise InvalidArgument(f"{where} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(module, nn.Module):
+        raise InvalidArgument(f"{where} gives a {type(module).__name__}, not a torch.nn.Module")
+    return module
+
+
+@contextlib.contextmanager
+def stages() -> Iterator["Watcher"]:
+    with output.progress_bar() as bar:
+        seen: set[str] = set()
+
+        def report(stage: "Stage") -> None:
+            line = f"{stage.name}: {stage.done:,}/{stage.total:,}" if stage.total else stage.name
+            if bar.started:
+                bar.show(stage.done, stage.total or 1, line, None, stage.name not in seen)
+            else:
+                bar.start(line)
+            seen.add(stage.name)
+
+        yield report

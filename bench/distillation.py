@@ -16,10 +16,11 @@ from ..client.distilling import Distilled, Propagate, distill
 from ..client.local.fitting import Watcher
 from ..client.local.public import UNLABELLED
 from ..client.teachers import TrainedTeachers, train_teachers
+from ..core.devices import chosen_device
 from ..core.privacy import LARGEST_EPSILON, mu_of, suggested_teachers, useful_rows
 from ..oracle import create_data_set, serve
 from ..protos.errors import InvalidArgument
-from .demos import Pair, digits
+from .demos import Demo, Pair, digits
 
 DELTA = 1e-5
 
@@ -35,7 +36,7 @@ class Task:
 
     @staticmethod
     def of(train: Pair, test: Pair, public: int, labels: int, seed: int = 0) -> "Task":
-        """`public` rows of `train` at random, of which `labels`, evenly by class, keep theirs. The rest are sensitive."""
+        """`public` random rows of `train`, with `labels` spread evenly over the classes. The rest are sensitive."""
         if not 0 < labels < public < len(train[0]):
             raise InvalidArgument(f"of {len(train[0]):,} rows, {public:,} cannot be public with {labels:,} labels")
         order = torch.randperm(len(train[0]), generator=torch.Generator().manual_seed(seed))
@@ -55,6 +56,15 @@ class Trial:
     teachers: int
     evaluations: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class DistillDemo(Demo):
+    """`before` is the accuracy of the student's twin, which has no teacher."""
+
+    epsilon: float
+    delta: float
+    teachers: int
 
 
 def digits_task(seed: int = 0) -> Task:
@@ -102,6 +112,13 @@ def trial(
         twin, taught = (fresh_student(model, task, spent, **settings) for spent in (0, epsilon))
     scores = taught.accuracy.overall or 0.0, twin.accuracy.overall or 0.0
     return Trial(*scores, taught.epsilon, teachers, taught.rows, time.monotonic() - began)
+
+
+def distill_demo(epsilon: float = 8.0, seed: int = 0, progress: Watcher | None = None) -> DistillDemo:
+    """Teach a CNN that has one label for each digit, from teachers of the other, sensitive digits."""
+    done = trial(epsilon, seed, progress=progress)
+    ran = done.evaluations, done.seconds, str(chosen_device("auto")), "private"
+    return DistillDemo(done.twin, done.student, *ran, done.epsilon, DELTA, done.teachers)
 
 
 def forced(teachers: int, epsilon: float, classes: int) -> Propagate:

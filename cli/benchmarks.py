@@ -7,22 +7,30 @@ from typing import Annotated, Any, Literal
 import typer
 
 from . import options, output
+from .distilling import stages
 from .options import Data, Json, grouped
 
 bench = typer.Typer(help="Measure zoracle on this machine.", no_args_is_help=True)
 
 
 def demo(
-    job: Annotated[Literal["tune", "defend"], typer.Argument()] = "tune", seed: int = 0, as_json: Json = False
+    job: Annotated[Literal["tune", "defend", "distill"], typer.Argument()] = "tune",
+    seed: int = 0,
+    as_json: Json = False,
 ) -> None:
     """A whole job on bundled digits, with a real server and client.
 
-    tune trains a hidden CNN from scratch by loss queries. defend makes one certifiably robust.
+    tune trains a hidden CNN from scratch by loss queries. defend makes one certifiably robust. distill teaches a
+    student from private teachers, beside its twin that has none.
     """
-    from ..bench import demos
+    from ..bench import demos, distillation
 
-    with output.training_progress() as progress:
-        outcome = {"tune": demos.tune_demo, "defend": demos.defend_demo}[job](seed=seed, progress=progress)
+    if job == "distill":
+        with stages() as watcher:
+            outcome: demos.Demo = distillation.distill_demo(seed=seed, progress=watcher)
+    else:
+        with output.training_progress() as progress:
+            outcome = {"tune": demos.tune_demo, "defend": demos.defend_demo}[job](seed=seed, progress=progress)
     output.result(asdict(outcome), as_json)
 
 

@@ -14,7 +14,9 @@ from .options import Address, Json, grouped
 if TYPE_CHECKING:
     from ..client.local.fitting import Stage, Watcher
 
-Trunk = Annotated[str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Gives a public, frozen module of features.")]
+Trunk = Annotated[
+    str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Gives a public, frozen module of features.")
+]
 _METHOD: options.Group = {
     "rows": (int, "The rows to ask about; by default as many as the noise leaves useful."),
     "rounds": (int, "The queries to share them among."),
@@ -54,7 +56,7 @@ def distill(
     Answers are saved as they arrive. With the same data, epsilon and method, a later run uses them at no new cost.
     """
     from .. import client
-    from ..client.distilling import named_method
+    from ..client import distilling
     from ..core.storage import replacing
 
     report = Path(f"{out}.json")
@@ -63,12 +65,12 @@ def distill(
     if answers and answers.resolve() in (out.resolve(), report.resolve()):
         raise typer.BadParameter("--answers needs a file of its own")
     with client.connect(address, **connection) as model, stages() as progress:
-        made = client.distill(
+        made = distilling.distill(
             model,
             module_from(student, seed),
             data,
             epsilon,
-            method=named_method(method, **settings),
+            method=distilling.named_method(method, **settings),
             held_out=held_out,
             answers=answers,
             auxiliary=auxiliary,

@@ -5,7 +5,19 @@ import sys
 
 import typer
 
-from . import accounts, benchmarks, calling, defending, defense_benchmark, hosting, output, service_benchmarks
+from . import (
+    accounts,
+    benchmarks,
+    calling,
+    defending,
+    defense_benchmark,
+    distilling,
+    hosting,
+    output,
+    privacy,
+    privacy_benchmarks,
+    service_benchmarks,
+)
 
 app = typer.Typer(
     help="Black-box optimisation of a hidden ONNX model, through a loss oracle.",
@@ -24,9 +36,16 @@ app.command()(defending.defend)
 app.command()(defending.certify)
 app.command()(defending.predict)
 app.command()(hosting.apply)
+app.add_typer(privacy.data_sets, name="data-sets")
+app.command()(privacy.teachers)
+app.command()(privacy.bring_teachers)
+app.command()(distilling.distill)
+app.command()(privacy.compare)
 app.add_typer(accounts.keys, name="keys")
 app.command()(accounts.usage)
 benchmarks.bench.command()(defense_benchmark.defense)
+benchmarks.bench.command()(privacy_benchmarks.audit)
+benchmarks.bench.command()(privacy_benchmarks.teachers)
 benchmarks.bench.add_typer(service_benchmarks.service, name="service")
 app.add_typer(benchmarks.bench, name="bench")
 

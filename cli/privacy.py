@@ -105,11 +105,12 @@ def teachers(
 ) -> None:
     """Train teachers on sensitive data, ready for `zoracle serve FOLDER/oracle.toml`."""
     from .. import client, oracle
+    from ..client.teachers import train_teachers
 
     if input_shape is not None and not all(size.isdecimal() and int(size) for size in input_shape.split("x")):
         raise typer.BadParameter("write --input-shape as 30 or 3x64x64")
     with stages() as progress:
-        made = client.train_teachers(
+        made = train_teachers(
             public,
             sensitive,
             out,
@@ -149,11 +150,13 @@ def bring_teachers(
 ) -> None:
     """Use ONNX teachers of your own.
 
-    By this you declare that no subject's rows reached two of them, and that they share nothing fitted on sensitive data.
+    By this you declare that no subject's rows reached two of them, or anything that they share.
     """
     from .. import oracle
 
-    config = oracle.bring_teachers(files, oracle.open_data_set(data_set, ledger), out, hint=hint, force=force, **settings)
+    config = oracle.bring_teachers(
+        files, oracle.open_data_set(data_set, ledger), out, hint=hint, force=force, **settings
+    )
     output.result({"config": str(config), "teachers": len(files)}, as_json)
 
 

@@ -4,7 +4,7 @@ from .apply import apply
 from .check import Report, check
 from .embedding import Oracle, add_oracle
 from .network import SERVER_OPTIONS
-from .private.owner import bring_teachers, create_data_set, open_data_set
+from .private.owner import bring_teachers, create_data_set, open_data_set, share_data_set
 from .server import Server, serve
 
 __all__ = [
@@ -19,4 +19,5 @@ __all__ = [
     "create_data_set",
     "open_data_set",
     "serve",
+    "share_data_set",
 ]

@@ -1,12 +1,11 @@
 """The losses that a model offers: the built-in ones, and the owner's own Python functions."""
 
-import pkgutil
-import runpy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..core.functions import function_at
 from ..core.losses import LOSSES, Head, Loss, LossFunction, losses_for
 from ..protos.errors import BadModel, ModelFailed
 from .settings import ModelSettings
@@ -40,12 +39,7 @@ def _function(name: str, where: str | Callable[..., Any]) -> Callable[..., Any]:
     """`where` is the function, "file.py:function" or "package.module:function"."""
     if callable(where):
         return where
-    source, _, attribute = where.rpartition(":")
     try:
-        found = runpy.run_path(source)[attribute] if source.endswith(".py") else pkgutil.resolve_name(where)
-    except Exception as error:
-        raise BadModel(f"losses.{name}: cannot load {where}: {type(error).__name__}: {error}") from error
-    if not callable(found):
-        raise BadModel(f'losses.{name}: {where} is not a function; write "file.py:function" or "module:function"')
-    function: Callable[..., Any] = found
-    return function
+        return function_at(where)
+    except BadModel as error:
+        raise BadModel(f"losses.{name}: {error}") from error

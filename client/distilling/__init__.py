@@ -3,6 +3,6 @@
 from .propagate import Propagate
 from .result import Distilled
 from .rona import Rona
-from .run import distill
+from .run import distill, named_method
 
-__all__ = ["Distilled", "Propagate", "Rona", "distill"]
+__all__ = ["Distilled", "Propagate", "Rona", "distill", "named_method"]

@@ -61,7 +61,9 @@ class Propagate:
             return public
         # Saved answers name rows by their place, so every run must invent the same ones.
         with seeded(0):
-            x = torch.cat([public.x, *(images.spliced(public.x, len(part)) for part in torch.arange(count).split(1000))])
+            x = torch.cat(
+                [public.x, *(images.spliced(public.x, len(part)) for part in torch.arange(count).split(1000))]
+            )
         return Public(x, torch.cat([public.y, torch.full((count,), UNLABELLED)]))
 
     def teach(self, lesson: Lesson) -> None:

@@ -1,6 +1,8 @@
 """`distill`: from a private model and public data to a student."""
 
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -92,14 +94,16 @@ def distill(
         identity = digest(about.data_set, about.class_names, version, public.fingerprint, len(pool), cost, method)
         bought = Answers(teachers, Path(answers or usual_path(identity)) if epsilon else None, identity, planned)
         steps = steps or min(max(_EPOCHS * len(pool) // 64, _FEWEST_STEPS), _MOST_STEPS)
-        method.teach(Lesson(student, pool, images, about, bought, trunk, helper, steps, rate, progress or (lambda _: None)))
+        method.teach(
+            Lesson(student, pool, images, about, bought, trunk, helper, steps, rate, progress or (lambda _: None))
+        )
     predicted = outputs(student, scored.x).argmax(1) if len(scored) else scored.y
     spent = epsilon_of_cost(sum(ask.cost for ask in bought.plan), about.delta)
     return Distilled(
         student=student,
         example=public.x[[0, -1]],
         method=method.name,
-        epsilon=about.training_epsilon if about.training_mu and epsilon else min(spent, epsilon),
+        epsilon=about.training_epsilon if about.training_mu and epsilon else min(epsilon, round(spent, 9)),
         delta=about.delta,
         data_set_epsilon=bought.data_set_epsilon,
         queries=len(bought.plan),
@@ -110,11 +114,12 @@ def distill(
     )
 
 
-def named_method(name: str, **settings: object) -> Method:
-    """Settings that are None keep their defaults."""
+def named_method(name: str, **settings: Any) -> Method:
     if name not in METHODS:
         raise InvalidArgument(f"there is no method {name!r}; there are {', '.join(METHODS)}")
-    return METHODS[name](**{key: value for key, value in settings.items() if value is not None})  # type: ignore[arg-type]
+    if unknown := settings.keys() - {field.name for field in fields(METHODS[name])}:
+        raise InvalidArgument(f"the method {name} has no setting {min(unknown)}")
+    return METHODS[name](**settings)
 
 
 def _split(public: Public, classes: int) -> tuple[Public, Public]:

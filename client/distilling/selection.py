@@ -31,7 +31,7 @@ def k_center(beliefs: torch.Tensor, points: torch.Tensor, count: int) -> torch.T
 
 
 def diverse(beliefs: torch.Tensor, points: torch.Tensor, count: int) -> torch.Tensor:
-    """Doubtful rows that are unlike each other: of the most doubtful, next the one whose doubt × distance is largest."""
+    """Doubtful rows that are unlike each other: of the most doubtful, next the largest doubt × distance."""
     doubt, among = _doubt(beliefs).topk(min(len(beliefs), max(count, min(4 * count, _CANDIDATES))))
     near = points[among]
     squares = near.square().sum(1)
@@ -46,7 +46,9 @@ def require_selection(name: str) -> None:
         raise InvalidArgument(f"there is no selection {name!r}; there are {', '.join(SELECTIONS)}")
 
 
-def selected(name: str, beliefs: torch.Tensor, points: torch.Tensor, open_rows: torch.Tensor, count: int) -> torch.Tensor:
+def selected(
+    name: str, beliefs: torch.Tensor, points: torch.Tensor, open_rows: torch.Tensor, count: int
+) -> torch.Tensor:
     """`count` different rows, of those that the mask `open_rows` marks."""
     rows = open_rows.nonzero()[:, 0]
     return rows if count >= len(rows) else rows[SELECTIONS[name](beliefs[rows], points[rows], count)]

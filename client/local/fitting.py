@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ...core.devices import chosen_device
 from ...protos.errors import InvalidArgument
 from .images import Images
 
@@ -41,7 +42,7 @@ def placed(module: nn.Module, training: bool) -> Iterator[torch.device]:
     """On a GPU if there is one. Afterwards the module is where it was, and in evaluation mode."""
     tensors = [*module.parameters(), *module.buffers()]
     home = tensors[0].device if tensors else torch.device("cpu")
-    device = torch.device("cuda") if home.type == "cpu" and torch.cuda.is_available() else home
+    device = chosen_device("auto") if home.type == "cpu" else home
     try:
         module.to(device).train(training)
         yield device
@@ -64,7 +65,9 @@ def require_classifier(module: nn.Module, x: torch.Tensor, classes: int, what: s
     except Exception as error:
         raise InvalidArgument(f"the {what} fails on rows of shape {list(x.shape[1:])}: {error}") from error
     if shape != [2, classes]:
-        raise InvalidArgument(f"the {what} gives {shape} for 2 rows; it must give a logit for each of {classes} classes")
+        raise InvalidArgument(
+            f"the {what} gives {shape} for 2 rows; it must give a logit for each of {classes} classes"
+        )
 
 
 def fit(

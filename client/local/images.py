@@ -39,7 +39,7 @@ class Images:
         return self._like(F.grid_sample(images, grid, padding_mode="border", align_corners=False), x)
 
     def spliced(self, x: torch.Tensor, count: int) -> torch.Tensor:
-        """New images, each of two that meet at a soft, straight seam. Some belong to classes that neither parent does."""
+        """New images, each of two that meet at a soft, straight seam. Some are of neither parent's class."""
         first, second = (self.channels_first(self.distorted(x[torch.randint(len(x), (count,))])) for _ in range(2))
         down, across = (torch.linspace(-1, 1, size) for size in first.shape[2:])
         angle, offset = 2 * torch.pi * torch.rand(count, 1, 1, 1), 0.3 * (2 * torch.rand(count, 1, 1, 1) - 1)
@@ -49,5 +49,7 @@ class Images:
         return self._like(torch.where(turned, joined.flip(2, 3), joined), x)
 
     def _like(self, images: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        laid_out = images[:, 0] if self.layout == "hw" else images.permute(0, 2, 3, 1) if self.layout == "hwc" else images
+        laid_out = (
+            images[:, 0] if self.layout == "hw" else images.permute(0, 2, 3, 1) if self.layout == "hwc" else images
+        )
         return (laid_out if x.is_floating_point() else laid_out.round()).to(x.dtype)

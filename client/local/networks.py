@@ -44,7 +44,7 @@ def built_in(name: str, x: torch.Tensor, images: Images | None, classes: int) ->
     last += [_convolution(2 * size, 2 * size, 3, 1)] if size > 16 else []
     network = nn.Sequential(OrderedDict(layers | {"last": nn.Sequential(*last, nn.Flatten())})).eval()
     network.add_module("head", nn.Linear(network(x[:1]).shape[1], classes))
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    return network.to(memory_format=torch.channels_last)
 
 
 class Tapped(nn.Module):
@@ -75,7 +75,7 @@ def middle_layer(module: nn.Module) -> str:
     weighted = [name for name, layer in module.named_modules() if name and list(layer.parameters(recurse=False))]
     if len(weighted) < 2:
         raise InvalidArgument("the student has no inner layer to learn hints at")
-    return weighted[(len(weighted) - 1) // 2]
+    return str(weighted[(len(weighted) - 1) // 2])
 
 
 def _dense(inputs: int, outputs: int) -> nn.Module:

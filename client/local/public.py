@@ -71,7 +71,9 @@ def read_public(data: Data, spec: Input, class_names: Sequence[str], options: Da
             if y is not None and y.ndim != 1:
                 raise WrongLabel(f"{rows.source}: give one label for each row, or -1 for a row that has none")
             xs.append(inputs[spec.name])
-            ys.append(torch.full((len(indices),), UNLABELLED) if y is None else y.where(y < len(class_names), UNLABELLED))
+            ys.append(
+                torch.full((len(indices),), UNLABELLED) if y is None else y.where(y < len(class_names), UNLABELLED)
+            )
     named = [columns for columns in features if columns]
     if any(columns != named[0] for columns in named):
         raise InvalidArgument(f"the tables differ in their columns; set {option('features')} to those to use, in order")

@@ -33,11 +33,19 @@ def require_trainable(head: nn.Module, x: torch.Tensor) -> None:
 def require_rows_apart(trunk: nn.Module | None, x: torch.Tensor) -> None:
     """A trunk that mixes the rows of a batch would let one row move the gradients of others."""
     if trunk and not agree(outputs(trunk, x[[0, 0]])[0], outputs(trunk, x[[0, -1]])[0], 1e-5):
-        raise InvalidArgument("the trunk's features of a row depend on the rest of its batch, which DP-SGD cannot allow")
+        raise InvalidArgument(
+            "the trunk's features of a row depend on the rest of its batch, which DP-SGD cannot allow"
+        )
 
 
 def trained_privately(
-    start: nn.Module, x: torch.Tensor, y: torch.Tensor, mu: float, steps: int, rate: float, watcher: Callable[[int], None]
+    start: nn.Module,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    mu: float,
+    steps: int,
+    rate: float,
+    watcher: Callable[[int], None],
 ) -> nn.Module:
     """A copy of `start`. It stays in evaluation mode, so batch norm keeps its public statistics and mixes no rows."""
     head = copy.deepcopy(start).eval()
@@ -64,7 +72,7 @@ def clipped_sum(head: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tens
     total = torch.zeros(sum(weight.numel() for weight in weights.values()), dtype=torch.float64)
     plain = isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward and len(weights) == 2
 
-    def loss(weights: dict[str, torch.Tensor], row: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
+    def loss(weights: dict[str, nn.Parameter], row: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(func.functional_call(head, weights, row[None]), label[None])
 
     rows = 512 if plain else max(1, _VALUES_AT_ONCE // len(total))

@@ -84,7 +84,7 @@ def _read(path: Path) -> Any:
 
 def _column(name: str, sensitive: Data, options: DataOptions) -> list[Any]:
     sources: Any = sensitive if isinstance(sensitive, list | tuple) else [sensitive]
-    found = []
+    found: list[Any] = []
     for source in sources:
         suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
         if suffix not in (".npz", ".csv", ".tsv", ".txt"):

@@ -55,7 +55,7 @@ class _Shared:
     images: Images | None  # if the head itself sees them
 
     def of(self, rows: Rows, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The head's inputs and the labels. Rows are batched only with each other, as rounding may depend on a batch."""
+        """The head's inputs and the labels. Rows are batched only together, as rounding may depend on a batch."""
         batches = ((inputs["x"], y) for inputs, y in map(rows.take, indices.split(_ROWS_AT_ONCE)))
         xs, ys = zip(*((outputs(self.trunk, x) if self.trunk else x, y) for x, y in batches), strict=True)
         return torch.cat(xs), torch.cat(ys)
@@ -86,8 +86,8 @@ def train_teachers(
     """Write the auxiliary teacher, the teachers, a manifest and a config into the folder `out`.
 
     `subjects` says whose each sensitive row is. `classes` is their number or their names: the list is public, so it is
-    never taken from sensitive data. With `dp_sgd_epsilon`, one teacher is trained by DP-SGD, and the data set is charged
-    that at once. docs/teachers.md explains the rest.
+    never taken from sensitive data. With `dp_sgd_epsilon`, one teacher is trained by DP-SGD, and the data set is
+    charged that at once. docs/teachers.md explains the rest.
     """
     began, tell, names = time.monotonic(), progress or (lambda _: None), names_of(classes)
     whole = mu_of(data_set.epsilon, data_set.delta)
@@ -114,7 +114,9 @@ def train_teachers(
 
         def sharded() -> Iterator[nn.Module]:
             places = torch.tensor([shard_of(subject, data_set.shard_key, count) for subject in ids])
-            for number, indices in enumerate(places.argsort(stable=True).split(places.bincount(minlength=count).tolist())):
+            for number, indices in enumerate(
+                places.argsort(stable=True).split(places.bincount(minlength=count).tolist())
+            ):
                 tell(Stage("training teachers", number, count))
                 if len(indices):
                     x, y = shared.of(rows, indices)

@@ -38,6 +38,7 @@ class Ensemble:
 
     description: PrivateDescription
     manifest: Manifest
+    folder: Path
     trunk: Session | None
     teachers: tuple[Session, ...]
     device: torch.device
@@ -90,7 +91,7 @@ class Ensemble:
 
 
 def load(name: str, settings: PrivateSettings, data_sets: DataSets) -> Ensemble:
-    manifest = Manifest.read(settings.manifest)
+    manifest, folder = Manifest.read(settings.manifest), settings.manifest.parent
     data_set = data_sets.verified(manifest.data_set)
     training_mu = 0.0
     if manifest.protection == "dp-sgd":
@@ -105,7 +106,7 @@ def load(name: str, settings: PrivateSettings, data_sets: DataSets) -> Ensemble:
 
     def opened(device: torch.device) -> Ensemble:
         def session(file: File, threads: int | None, mark: str | None) -> Session:
-            return _session(settings.manifest.parent, file, device, threads, mark)
+            return _session(folder, file, device, threads, mark)
 
         # Teachers run side by side, since a pool of threads for each would be thousands.
         teachers = [session(file, 1 if manifest.teachers[1:] else None, data_set.id) for file in manifest.teachers]
@@ -115,7 +116,7 @@ def load(name: str, settings: PrivateSettings, data_sets: DataSets) -> Ensemble:
         model = replace(model, repeatable=bool(training_mu), device=str(device), limits=limits, queries=kinds)
         public = data_set.id, data_set.delta, len(teachers), manifest.class_names, manifest.hint_shape, training_mu
         trunk = session(manifest.trunk, None, None) if manifest.trunk else None
-        return Ensemble(PrivateDescription(model, *public), manifest, trunk, tuple(teachers), device)
+        return Ensemble(PrivateDescription(model, *public), manifest, folder, trunk, tuple(teachers), device)
 
     try:
         return opened(Hardware.choose(settings.device, None).device)

@@ -11,7 +11,7 @@ import torch
 from ...core.manifest import MARK, MOST_TEACHERS, DataSet, sha256, teachers_folder
 from ...core.storage import PathLike
 from ...protos.errors import BadModel, InvalidArgument
-from ..ledger import Database, DataSets, StoredDataSet
+from ..ledger import Database, DataSets, Keys, StoredDataSet
 from ..ledger.data_sets import require_terms
 from ..loading.graph import name_of
 from ..loading.prepare import Prepared, prepare
@@ -30,6 +30,14 @@ def create_data_set(name: str, ledger: PathLike, *, epsilon: float, delta: float
 def open_data_set(name: str, ledger: PathLike) -> StoredDataSet:
     with Database(str(ledger), create=False) as database:
         return DataSets(database).named(name)
+
+
+def share_data_set(name: str, ledger: PathLike, *, key: str, epsilon: float) -> None:
+    """Set the most that a key may ever spend of a data set's budget. Without a share, it can spend nothing."""
+    with Database(str(ledger), create=False) as database:
+        data_set = DataSets(database).named(name)
+        Keys(database).accounts(key)  # a mistyped name is an error
+        DataSets(database).share(data_set, key, epsilon)
 
 
 def bring_teachers(

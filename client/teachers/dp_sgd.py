@@ -7,6 +7,7 @@ queries do. The number of rows is never used: Adam takes the noisy sum as it is.
 import copy
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,7 @@ def clipped_sum(head: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tens
     total = torch.zeros(sum(weight.numel() for weight in weights.values()), dtype=torch.float64)
     plain = isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward and len(weights) == 2
 
-    def loss(weights: dict[str, nn.Parameter], row: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
+    def loss(weights: dict[str, Any], row: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(func.functional_call(head, weights, row[None]), label[None])
 
     rows = 512 if plain else max(1, _VALUES_AT_ONCE // len(total))

@@ -129,9 +129,9 @@ def train_teachers(
             dp_sgd.require_rows_apart(shared.trunk, known.x)
             # Every batch is whole, so that the trunk rounds a row alike however many there are.
             padded = torch.arange(-(-len(rows) // _ROWS_AT_ONCE) * _ROWS_AT_ONCE).clamp(max=len(rows) - 1)
-            (x, y), steps = (part[: len(rows)] for part in shared.of(rows, padded)), epochs or 60
+            (x, y), steps = (part[: len(rows)] for part in shared.of(rows, padded)), epochs or 40
             data_set.charge_training(training_mu, folder.version)
-            step_size = rate or (0.5 if isinstance(shared.auxiliary, Ridge) else 3 * usual)
+            step_size = rate or (0.15 if isinstance(shared.auxiliary, Ridge) else 3 * usual)
             yield dp_sgd.trained_privately(
                 shared.auxiliary, x, y, training_mu, steps, step_size, lambda done: tell(Stage("DP-SGD", done, steps))
             )

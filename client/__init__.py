@@ -15,8 +15,9 @@ from .connection import connect
 from .data import DataOptions
 from .estimators import CGE, RGE, SparseCGE
 from .input_gradient import InputProbing
-from .methods import DeepZero, FrontEndMethod, MeZO, SparseAdam
+from .methods import AskTell, CrossAdam, DeepZero, FrontEndMethod, MeZO, Recipe, SparseAdam
 from .model import RemoteModel
+from .planning import Forecast, plan
 from .scoring import Score, evaluate
 from .shares import root_shares, zo_grasp
 from .training import Progress, Trained
@@ -25,10 +26,13 @@ from .tuning import tune
 __all__ = [
     "CGE",
     "RGE",
+    "AskTell",
     "BadKey",
     "BudgetExhausted",
+    "CrossAdam",
     "DataOptions",
     "DeepZero",
+    "Forecast",
     "FrontEndMethod",
     "InputProbing",
     "InvalidArgument",
@@ -36,6 +40,7 @@ __all__ = [
     "NotPermitted",
     "Plugin",
     "Progress",
+    "Recipe",
     "RemoteModel",
     "Score",
     "SparseAdam",
@@ -47,6 +52,7 @@ __all__ = [
     "connect",
     "evaluate",
     "export",
+    "plan",
     "root_shares",
     "tune",
     "zo_grasp",

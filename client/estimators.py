@@ -48,19 +48,27 @@ class Estimator:
         """Replace each parameter's `.grad`, and return the loss."""
         probes = self.choose(self.step)
         loss, differences = as_objective(objective).measure(self.parameters, probes, self.mu, self.central)
-        if not differences.isfinite().all():
-            raise NotFinite(f"the loss is {loss} or its differences are not finite; the step size may be too large")
-        slopes = differences / (self.mu * (1 + self.central))
-        parts = probes.by_tensor(slopes) if isinstance(probes, WeightCoordinates) else {}
-        for name, parameter in self.parameters.items():
-            gradient = torch.zeros(parameter.numel(), dtype=parameter.dtype)
-            if isinstance(probes, WeightCoordinates) and name in parts:
-                gradient[probes.indices[name]] = parts[name].to(gradient)
-            elif isinstance(probes, WeightDirections) and name in probes.scales:
-                gradient = probes.combined((slopes / len(probes)).tolist(), name, parameter.shape, parameter.device)
-            parameter.grad = gradient.view(parameter.shape).to(parameter)
+        require_finite(loss, differences)
+        fill_gradients(self.parameters, probes, differences / (self.mu * (1 + self.central)))
         self.step += 1
         return loss
+
+
+def require_finite(loss: float, differences: torch.Tensor) -> None:
+    if not differences.isfinite().all():
+        raise NotFinite(f"the loss is {loss} or its differences are not finite; the step size may be too large")
+
+
+def fill_gradients(parameters: Parameters, probes: WeightProbes, slopes: torch.Tensor) -> None:
+    """Set each `.grad` from the slopes along the probes."""
+    parts = probes.by_tensor(slopes) if isinstance(probes, WeightCoordinates) else {}
+    for name, parameter in parameters.items():
+        gradient = torch.zeros(parameter.numel(), dtype=parameter.dtype)
+        if isinstance(probes, WeightCoordinates) and name in parts:
+            gradient[probes.indices[name]] = parts[name].to(gradient)
+        elif isinstance(probes, WeightDirections) and name in probes.scales:
+            gradient = probes.combined((slopes / len(probes)).tolist(), name, parameter.shape, parameter.device)
+        parameter.grad = gradient.view(parameter.shape).to(parameter)
 
 
 def RGE(
@@ -89,9 +97,9 @@ def RGE(
     return Estimator(named, choose, mu, central)
 
 
-def CGE(parameters: AnyParameters, *, mu: float = 5e-3, central: bool = False) -> Estimator:
-    """ĝᵢ = (ℓ(θ+μeᵢ) − ℓ(θ))/μ for every coordinate."""
-    return SparseCGE(parameters, shares=1.0, mu=mu, central=central)
+def CGE(parameters: AnyParameters, *, mu: float = 5e-3, central: bool = False, seed: int = 0) -> Estimator:
+    """ĝᵢ = (ℓ(θ+μeᵢ) − ℓ(θ))/μ for every coordinate. It takes a `seed` only so that all estimators are made alike."""
+    return SparseCGE(parameters, shares=1.0, mu=mu, central=central, seed=seed)
 
 
 def SparseCGE(

@@ -1,14 +1,15 @@
 """What an estimator measures: a loss on one batch, behind an oracle or in a local function."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 import torch
 
 from ..core.probes import WeightCoordinates, WeightProbes
 
 Parameters = Mapping[str, torch.Tensor]
+T = TypeVar("T")
 
 
 @runtime_checkable
@@ -28,35 +29,48 @@ class LocalLoss:
     def measure(
         self, parameters: Parameters, probes: WeightProbes, mu: float, central: bool
     ) -> tuple[float, torch.Tensor]:
-        with torch.no_grad():
-            base = float(self.function())
-            plus = torch.tensor(list(self._losses(parameters, probes, mu)), dtype=torch.float64)
-            minus = torch.tensor(list(self._losses(parameters, probes, -mu)), dtype=torch.float64) if central else base
-        return base, plus - minus
+        base, sides = self.sides(parameters, probes, (mu, -mu) if central else (mu,))
+        return base, sides[:, 0] - sides[:, 1] if central else sides[:, 0]
 
-    def _losses(self, parameters: Parameters, probes: WeightProbes, mu: float) -> Iterator[float]:
-        if isinstance(probes, WeightCoordinates):
-            for name, indices in probes.indices.items():
-                parameter = parameters[name]
-                places = torch.stack(torch.unravel_index(indices, parameter.shape or (1,)), 1).tolist()
-                for place in places:
-                    yield self._moved([(parameter[tuple(place)] if parameter.ndim else parameter, mu)])
-            return
-        for number in range(len(probes)):
-            moves = [(parameters[name], name) for name in probes.scales]
-            one = slice(number, number + 1)
-            yield self._moved([(x, mu * probes.vectors(one, name, x.shape, x.device)[0].to(x)) for x, name in moves])
+    @torch.no_grad()
+    def sides(self, parameters: Parameters, probes: WeightProbes, mus: Sequence[float]) -> tuple[float, torch.Tensor]:
+        """The loss, and the differences from it: [probes, mus]."""
+        base = float(self.function())
+        losses = [probed(parameters, probes, mu, lambda: float(self.function())) for mu in mus]
+        return base, torch.tensor(losses, dtype=torch.float64).T - base
 
-    def _moved(self, moves: list[tuple[torch.Tensor, torch.Tensor | float]]) -> float:
-        """Values are put back from copies: subtracting the probe again would let them drift."""
+
+@torch.no_grad()
+def probed(parameters: Parameters, probes: WeightProbes, mu: float, read: Callable[[], T]) -> list[T]:
+    """What `read` gives with the parameters moved by each probe in turn.
+
+    Values are put back from copies: subtracting the probe again would let them drift.
+    """
+    results = []
+    for moves in _moves(parameters, probes, mu):
         kept = [view.clone() for view, _ in moves]
         try:
             for view, move in moves:
                 view.add_(move)
-            return float(self.function())
+            results.append(read())
         finally:
             for (view, _), values in zip(moves, kept, strict=True):
                 view.copy_(values)
+    return results
+
+
+def _moves(
+    parameters: Parameters, probes: WeightProbes, mu: float
+) -> Iterator[list[tuple[torch.Tensor, torch.Tensor | float]]]:
+    if isinstance(probes, WeightCoordinates):
+        for name, indices in probes.indices.items():
+            parameter = parameters[name]
+            for place in torch.stack(torch.unravel_index(indices, parameter.shape or (1,)), 1).tolist():
+                yield [(parameter[tuple(place)] if parameter.ndim else parameter, mu)]
+        return
+    for number in range(len(probes)):
+        named, one = [(parameters[name], name) for name in probes.scales], slice(number, number + 1)
+        yield [(x, mu * probes.vectors(one, name, x.shape, x.device)[0].to(x)) for x, name in named]
 
 
 def as_objective(objective: Objective | Callable[[], torch.Tensor | float]) -> Objective:

@@ -1,16 +1,21 @@
 """`tune`: from a model, data and a budget to a plugin."""
 
+import functools
 import hashlib
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ..core.storage import PathLike
-from .data import Data, DataOptions
+from .data import Data, DataOptions, Rows
 from .methods import Method, choose_method
 from .model import RemoteModel
 from .scoring import labelled_rows, score
 from .training import Judge, Progress, Run, Setting, Trained
-from .training.resuming import checked_start, identity, started
+from .training.resuming import checked_start, identity, saved_run, started
 from .training.split import Split
+
+_ONCE_AUTO = ("sparse-adam", "front-end")
 
 
 def tune(
@@ -36,22 +41,57 @@ def tune(
     that says so. To go on, call again with the same arguments: with the same `checkpoint` file, or with the result as
     `resume`. A larger budget then extends the run. `resume=False` starts afresh, and replaces the checkpoint.
     """
+    if method == "auto" and (saved := saved_run(checkpoint, resume)) is not None:
+        # A run goes on by the method that "auto" stood for when it began.
+        method = earlier if (earlier := saved.fields["identity"]["method"]) in _ONCE_AUTO else method
     budget, seed = checked_start(model, budget, seed)
-    description = model.description
-    name, chosen = choose_method(method, description)
-    rows = labelled_rows(data, description, options)
-    held = held_out if held_out is None or isinstance(held_out, int) else labelled_rows(held_out, description, options)
-    loss = loss or description.losses[0]
+    job = Job.of(model, data, method, loss, held_out, seed, options)
+    return started(job.start, model, budget, checkpoint, resume).train(progress, checkpoint)
 
-    def start(first_budget: int | None, budget: int | None) -> Run:
-        split = Split(rows, held, first_budget, seed)
-        setting = Setting(model, loss, first_budget, len(split.training), lambda count: split.batch(0, count), seed)
-        judge = Judge(lambda view: score(view, split.held_rows, split.held, loss), len(split.held))
-        own = {
-            "loss": loss,
-            "set of tunable tensors": hashlib.sha256(repr(list(description.tunable)).encode()).hexdigest(),
-        }
-        known = identity(model, name, repr(chosen), seed, split) | own
-        return Run(model, chosen.learner(setting), split, judge, budget, known)
 
-    return started(start, model, budget, checkpoint, resume).train(progress, checkpoint)
+@dataclass(frozen=True)
+class Job:
+    """All of a run but its budget. Scoring is `apart` from that in a benchmark."""
+
+    model: RemoteModel
+    name: str
+    method: Method
+    rows: Rows
+    held_out: Rows | int | None
+    loss: str
+    seed: int
+    apart: bool = False
+
+    @staticmethod
+    def of(
+        model: RemoteModel,
+        data: Data,
+        method: str | Method,
+        loss: str,
+        held_out: Data | int | None,
+        seed: int,
+        options: DataOptions | None,
+    ) -> "Job":
+        about = model.description
+        name, chosen = choose_method(method, about)
+        rows = labelled_rows(data, about, options)
+        held = held_out if held_out is None or isinstance(held_out, int) else labelled_rows(held_out, about, options)
+        return Job(model, name, chosen, rows, held, loss or about.losses[0], seed)
+
+    def setting(self, budget: int | None) -> tuple[Setting, Split]:
+        split = Split(self.rows, self.held_out, budget, self.seed)
+        sample = functools.partial(split.batch, 0)
+        return Setting(self.model, self.loss, budget, len(split.training), sample, self.seed), split
+
+    def start(self, first_budget: int | None, budget: int | None) -> Run:
+        setting, split = self.setting(first_budget)
+        judge = Judge(lambda view: score(view, split.held_rows, split.held, self.loss), len(split.held), self.apart)
+        tensors = hashlib.sha256(repr(list(self.model.description.tunable)).encode()).hexdigest()
+        known = identity(self.model, self.name, described(self.method), self.seed, split)
+        known |= {"loss": self.loss, "set of tunable tensors": tensors}
+        return Run(self.model, self.method.learner(setting), split, judge, budget, known)
+
+
+def described(method: Method) -> str:
+    """The same in every process, though the method may hold functions."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(method))

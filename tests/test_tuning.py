@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,14 +12,20 @@ import torch.nn.functional as F
 from support import seeded, served, stock_outputs, write_graph
 from torch import nn
 
+from zoracle.bench.budgets.masks import Grasped, thinly
+from zoracle.bench.budgets.peers import Pycma
 from zoracle.bench.demos import digits
 from zoracle.client import (
+    RGE,
+    AskTell,
     BudgetExhausted,
+    CrossAdam,
     DeepZero,
     FrontEndMethod,
     InvalidArgument,
     MeZO,
     Plugin,
+    Recipe,
     SparseAdam,
     connect,
     evaluate,
@@ -28,10 +35,14 @@ from zoracle.client.methods.coordinates import crop_and_flip
 from zoracle.client.training.checkpoint import Checkpoint
 from zoracle.client.transport import OracleBackend
 from zoracle.oracle import apply, serve
-from zoracle.protos.errors import BadFile, EmptyBatch, VersionMismatch
+from zoracle.protos.errors import BadFile, EmptyBatch, NotFinite, VersionMismatch
 
 TRAIN, TEST = (((x.flatten(1), y)) for x, y in digits())
 METHODS = {
+    "cross-adam": (CrossAdam(rows=8, probes=70), 14_000),
+    "recipe": (Recipe(partial(RGE, directions=8), partial(torch.optim.SGD, momentum=0.9)), 4_000),
+    "ask-tell": (AskTell(Pycma, rows=8), 3_000),
+    "recomputed": (Grasped(thinly, rows=4, keep="recomputed"), 6_000),
     "sparse-adam": (SparseAdam(probes=40), 20_000),
     "deepzero": (DeepZero(rows=16, grasp_directions=4), 30_000),
     "mezo": (MeZO(), 3_000),
@@ -91,7 +102,7 @@ def ctrl_c():
 
 @pytest.mark.parametrize(
     ("method", "budget", "accuracy"),
-    [("auto", 400_000, 0.8), (DeepZero(rows=32), 600_000, 0.65), ("mezo", 40_000, 0.6), ("low-rank", 30_000, 0.3)],
+    [("auto", 100_000, 0.8), (DeepZero(rows=32), 600_000, 0.65), ("mezo", 40_000, 0.6), ("low-rank", 30_000, 0.3)],
 )
 def test_it_learns_within_its_quote_and_the_baked_file_scores_the_same(fresh, method, budget, accuracy, tmp_path):
     reports = []
@@ -117,7 +128,7 @@ def test_it_learns_within_its_quote_and_the_baked_file_scores_the_same(fresh, me
 def test_the_default_needs_no_retuning_for_data_in_other_units(tmp_path):
     weight, bias = seeded(lambda: (torch.randn(10, 64) / 8, torch.randn(10) / 8))
     with served(linear_file(tmp_path / "m.onnx", weight / 1e5, bias), tunable="*") as model:
-        tuned = tune(model, (TRAIN[0] * 1e5, TRAIN[1]), budget=400_000)
+        tuned = tune(model, (TRAIN[0] * 1e5, TRAIN[1]), budget=100_000)
     assert tuned.best.held_out_accuracy > 0.8
 
 
@@ -160,8 +171,39 @@ def test_200_rows_never_buy_a_worse_model(trained, seed):
 def test_a_ruinous_step_size_keeps_the_zero_offset(trained):
     with served(trained, tunable="*") as model:
         tuned = tune(model, TRAIN, budget=30_000, method=SparseAdam(rate=30))
-    assert tuned.history[-1].held_out_accuracy < 0.8
+    assert min(p.held_out_accuracy for p in tuned.history if p.held_out_accuracy is not None) < 0.8
     assert tuned.best == tuned.before and not tuned.plugin.offset
+
+
+@pytest.mark.parametrize(
+    ("method", "budget"), [(CrossAdam(rate=50, rows=8, probes=70), 20_000), (MeZO(rate=30, directions=16), 20_000)]
+)
+def test_a_run_that_diverges_goes_back_slows_down_and_learns(fresh, method, budget):
+    with served(fresh, tunable="*") as model:
+        whole = tune(model, TRAIN, budget=budget, method=method)
+        assert whole.status == "finished" and whole.retreats and whole.evaluations == model.spent <= budget
+        assert evaluate(model.using(whole.plugin), TEST).loss < 0.9 * evaluate(model, TEST).loss
+        half = tune(model, TRAIN, budget=budget, method=method, progress=stop_at(whole.plan.steps // 2, ctrl_c))
+        assert half.retreats
+        assert_same_run(tune(model, TRAIN, budget=budget, method=method, resume=half), whole)
+
+
+def test_a_divergence_met_while_scoring_is_paid_for_and_survived(fresh, monkeypatch):
+    ask = OracleBackend.ask
+
+    def overflowing(self, query, request_id):
+        answer = ask(self, query, request_id)
+        if "check " in request_id and not failed:
+            failed.append(request_id)
+            raise NotFinite("overflow")
+        return answer
+
+    failed = []
+    monkeypatch.setattr(OracleBackend, "ask", overflowing)
+    with served(fresh, tunable="*") as model:
+        tuned = tune(model, TRAIN, budget=30_000)
+        assert (tuned.status, tuned.retreats, tuned.evaluations) == ("finished", 1, model.spent)
+    assert tuned.best.step > 10
 
 
 def test_a_run_that_overflows_stops_and_says_so(trained):
@@ -169,7 +211,7 @@ def test_a_run_that_overflows_stops_and_says_so(trained):
         tuned = tune(
             model, TRAIN, budget=100_000, method=DeepZero(rows=8, rate=1e9, weight_decay=1, grasp_directions=1)
         )
-    assert tuned.status == "diverged" and not tuned.plugin.offset
+    assert tuned.status == "diverged" and tuned.evaluations == model.spent and not tuned.plugin.offset
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -183,7 +225,7 @@ def test_ctrl_c_between_steps_and_within_one_changes_nothing(fresh, name, tmp_pa
 
     def answered_but_lost(self, query, request_id):
         answer = ask(self, query, request_id)
-        if "step 6/" in request_id and query.probes is not None:
+        if "step 6/" in request_id and (query.probes is not None or name == "ask-tell"):
             ctrl_c()
         return answer
 
@@ -203,7 +245,7 @@ def test_ctrl_c_between_steps_and_within_one_changes_nothing(fresh, name, tmp_pa
         assert server.spent == resumed.evaluations == whole.evaluations
 
 
-@pytest.mark.parametrize("name", ["sparse-adam", "mezo"])
+@pytest.mark.parametrize("name", ["cross-adam", "mezo"])
 def test_a_lost_server_and_then_a_spent_budget_change_nothing(fresh, name, monkeypatch):
     method, budget = METHODS[name]
     with served(fresh, tunable="*") as model:
@@ -248,12 +290,12 @@ def test_a_checkpoint_is_refused_by_another_run_and_left_whole(fresh, trained, t
 
 def test_tuning_on_top_of_a_plugin_gives_one_plugin_that_does_both(fresh):
     with served(fresh, tunable="*") as model:
-        first = tune(model, TRAIN, budget=30_000)
+        first = tune(model, TRAIN, budget=30_000, method="sparse-adam")
         for method in ("auto", "mezo"):
             second = tune(model.using(first.plugin), TRAIN, budget=20_000, method=method, held_out=TEST)
             assert second.before.held_out_loss == pytest.approx(evaluate(model.using(first.plugin), TEST).loss)
             assert second.best.held_out_loss == pytest.approx(evaluate(model.using(second.plugin), TEST).loss, rel=1e-4)
-            assert second.best.step > 0
+            assert second.best.step > 0, method
 
 
 def test_without_a_budget_it_plans_for_what_the_oracle_has_left(fresh):
@@ -265,7 +307,7 @@ def test_without_a_budget_it_plans_for_what_the_oracle_has_left(fresh):
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        ({"budget": 50}, BudgetExhausted, "too few"),
+        ({"budget": 30}, BudgetExhausted, "too few"),
         ({"method": "magic"}, InvalidArgument, "deepzero"),
         ({"loss": "hinge"}, InvalidArgument, "hinge"),
         ({"data": (TRAIN[0][:5], TRAIN[1][:5])}, EmptyBatch, "5 rows"),

@@ -5,12 +5,27 @@ from typing import Protocol
 
 from ...core.description import Description
 from ...protos.errors import InvalidArgument
+from ..data import image_layout
 from ..training import Learner, Setting
+from .ask_tell import AskTell
 from .coordinates import DeepZero, SparseAdam
+from .cross_adam import CrossAdam
 from .front import FrontEndMethod
 from .mezo import MeZO
+from .recipe import Recipe
 
-__all__ = ["METHODS", "DeepZero", "FrontEndMethod", "MeZO", "Method", "SparseAdam", "choose_method"]
+__all__ = [
+    "METHODS",
+    "AskTell",
+    "CrossAdam",
+    "DeepZero",
+    "FrontEndMethod",
+    "MeZO",
+    "Method",
+    "Recipe",
+    "SparseAdam",
+    "choose_method",
+]
 
 # Above this, a dense offset is too much to send with every step.
 LARGEST_DENSE = 4_000_000
@@ -21,6 +36,7 @@ class Method(Protocol):
 
 
 METHODS: dict[str, Method] = {
+    "cross-adam": CrossAdam(),
     "sparse-adam": SparseAdam(),
     "deepzero": DeepZero(),
     "mezo": MeZO(),
@@ -41,7 +57,10 @@ def choose_method(method: str | Method, model: Description) -> tuple[str, Method
         return type(method).__name__, method
     if method == "auto":
         size = sum(tensor.size for tensor in model.tunable.values())
-        method = "front-end" if not size else "sparse-adam" if size <= LARGEST_DENSE else "mezo"
+        floats = [spec for spec in model.inputs if spec.dtype.startswith("float")]
+        # A colour front-end has fewer parameters than its input has probes; the others have more.
+        few = size or (floats and image_layout(floats[0]))
+        method = "front-end" if not few else "cross-adam" if size <= LARGEST_DENSE else "mezo"
     if method not in METHODS:
         raise InvalidArgument(f"there is no method {method!r}; choose auto, {', '.join(METHODS)}")
     return method, METHODS[method]

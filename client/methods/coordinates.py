@@ -1,4 +1,4 @@
-"""Tuning weights by Sparse-CGE: our default, and DeepZero as published."""
+"""Tuning weights by Sparse-CGE: with Adam, and DeepZero as published."""
 
 import math
 from collections.abc import Mapping
@@ -9,8 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from ...core import storage
-from ...core.description import Description
-from ...core.plugin import Plugin
 from ...core.signs import derive_seed
 from ...protos.errors import InvalidArgument
 from ..data import Batch, image_layout
@@ -19,15 +17,11 @@ from ..model import RemoteModel
 from ..scoring import Score
 from ..shares import root_shares, zo_grasp
 from ..training import Learner, Setting
-from ..training.learner import Tensors, cosine, optimiser_state, restore_optimiser, scheduled_step
+from ..training.learner import Tensors, cosine
+from .spaces import SpaceLoss, Weights, coordinate_mu
+from .stepping import Stepper
 
 USUAL_BUDGET = 2_000_000
-
-
-def tunable_sizes(model: Description) -> dict[str, int]:
-    if not model.tunable:
-        raise InvalidArgument("the owner has made no tensor tunable; use the method front-end")
-    return {name: tensor.size for name, tensor in model.tunable.items()}
 
 
 @dataclass(frozen=True)
@@ -68,47 +62,22 @@ class DeepZero:
         return _DeepZero(self, setting)
 
 
-class _OffsetLearner:
-    """What the two share: a dense offset, shares of it to probe, and an optimiser."""
+class _SparseLearner(Stepper):
+    """What the two share: a dense offset, and shares of it to probe."""
 
-    optimiser: torch.optim.Optimizer
     shares: Mapping[str, float]
 
     def __init__(self, setting: Setting) -> None:
-        self.setting, self.sizes = setting, tunable_sizes(setting.model.description)
-        self.offset = setting.model.zero_offset()
+        super().__init__(setting, Weights(setting))
+        self.offset = self.space.parameters
 
     def estimate(self, model: RemoteModel, batch: Batch, active_set: int, mu: float) -> float:
         estimator = SparseCGE(self.offset, shares=self.shares, mu=mu, seed=self.setting.seed)
         estimator.step = active_set
-        assert batch.targets is not None
-        return estimator.estimate(model.objective(batch.inputs, batch.targets, loss=self.setting.loss))
-
-    def take_step(self, factor: float) -> None:
-        scheduled_step(self.optimiser, factor)
-        limit = self.setting.model.description.limits.offset * (1 - 1e-6)  # float32 must not round past it
-        for parameter in self.offset.values():
-            parameter.detach().clamp_(-limit, limit)
-
-    def view(self, model: RemoteModel) -> RemoteModel:
-        return model.at(self.offset)
-
-    def values(self) -> dict[str, torch.Tensor]:
-        return {name: parameter.detach().clone() for name, parameter in self.offset.items()}
-
-    def plugin(self, values: Tensors) -> Plugin:
-        return Plugin(self.setting.model.description.version, values)
-
-    def state(self) -> dict[str, torch.Tensor]:
-        return storage.prefixed("offset", self.offset) | optimiser_state(self.optimiser)
-
-    def restore(self, state: Tensors) -> None:
-        for name, values in storage.section("offset", state).items():
-            self.offset[name].detach().copy_(values)
-        restore_optimiser(self.optimiser, state)
+        return estimator.estimate(SpaceLoss(self.space, model, batch))
 
 
-class _SparseAdam(_OffsetLearner):
+class _SparseAdam(_SparseLearner):
     _TUNING_RATE, _FRESH_RATE = 0.025, 0.25
 
     def __init__(self, method: SparseAdam, setting: Setting) -> None:
@@ -122,14 +91,13 @@ class _SparseAdam(_OffsetLearner):
         self.rows = min(rows, setting.rows)
         self.step_cost, self.set_up_cost = self.rows * (probes + 1), 0
         self.default_steps = max(1, budget // self.step_cost)
-        # Small weights meet large inputs, so a probe must stay well below them.
-        matrices = [model.scales[name] for name, tensor in model.tunable.items() if len(tensor.shape) > 1]
-        largest = min([5e-3, model.limits.weight_probe, *(scale / 4 for scale in matrices)])
-        self._mu, self._asked_rate = method.mu or max(1e-9, largest), method.rate
+        self.mu, self._asked_rate = method.mu or coordinate_mu(self.space), method.rate
         self._rate = torch.tensor(method.rate or self._TUNING_RATE, dtype=torch.float64)
-        self.optimiser = torch.optim.Adam(
-            [{"params": [self.offset[n]], "lr": scale} for n, scale in model.scales.items()]
-        )
+        self.optimiser = torch.optim.Adam(self.scaled_groups())
+
+    @property
+    def rate(self) -> float:
+        return float(self._rate)
 
     def set_up(self, model: RemoteModel, before: Score) -> None:
         classes = model.description.classes
@@ -137,10 +105,10 @@ class _SparseAdam(_OffsetLearner):
             self._rate.fill_(self._FRESH_RATE)
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
-        return self.estimate(model, batch, step, self._mu)
+        return self.estimate(model, batch, step, self.mu)
 
     def update(self, step: int, steps: int) -> None:
-        self.take_step(float(self._rate) * cosine(step, steps, 0.05))
+        self.take_step(self.rate * cosine(step, steps, 0.05))
 
     def state(self) -> dict[str, torch.Tensor]:
         return super().state() | {"rate": self._rate}
@@ -150,7 +118,7 @@ class _SparseAdam(_OffsetLearner):
         self._rate = state["rate"].clone()
 
 
-class _DeepZero(_OffsetLearner):
+class _DeepZero(_SparseLearner):
     _ROWS_A_CLASS, _ACTIVE_SETS = 25, 10
 
     def __init__(self, method: DeepZero, setting: Setting) -> None:
@@ -172,11 +140,9 @@ class _DeepZero(_OffsetLearner):
         )
 
     def set_up(self, model: RemoteModel, before: Score) -> None:
-        inputs, targets = self.setting.sample(self._grasp_rows)
-        assert targets is not None
         self.shares = zo_grasp(
             self.offset,
-            model.objective(inputs, targets, loss=self.setting.loss),
+            SpaceLoss(self.space, model, self.setting.sample(self._grasp_rows)),
             density=1 - self._method.sparsity,
             weights=self._weights or model.description.scales,
             directions=self._method.grasp_directions,
@@ -185,13 +151,7 @@ class _DeepZero(_OffsetLearner):
         )
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
-        if self._method.augment and model.description.classes:
-            random = np.random.default_rng(derive_seed(self.setting.seed, f"crops {step}"))
-            layouts = {spec.name: image_layout(spec) for spec in model.description.inputs}
-            inputs = {
-                n: crop_and_flip(x, layout, random) if (layout := layouts[n]) else x for n, x in batch.inputs.items()
-            }
-            batch = Batch(inputs, batch.targets)
+        batch = augmented(batch, self.setting, step) if self._method.augment else batch
         return self.estimate(model, batch, int(self._active_set), self._method.mu)
 
     def update(self, step: int, steps: int) -> None:
@@ -211,6 +171,14 @@ class _DeepZero(_OffsetLearner):
         shares = storage.section("shares", state)
         self.shares = {name: float(shares[name]) for name in self.sizes if name in shares}
         self._active_set = state["active_set"].clone()
+
+
+def augmented(batch: Batch, setting: Setting, step: int) -> Batch:
+    """With a classifier's images cropped and flipped."""
+    model, random = setting.model.description, np.random.default_rng(derive_seed(setting.seed, f"crops {step}"))
+    layouts = {spec.name: model.classes and image_layout(spec) for spec in model.inputs}
+    inputs = {n: crop_and_flip(x, str(layouts[n]), random) if layouts[n] else x for n, x in batch.inputs.items()}
+    return Batch(inputs, batch.targets)
 
 
 def crop_and_flip(images: torch.Tensor, layout: str, random: np.random.Generator) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -30,10 +30,14 @@ class Setting:
 
 @dataclass(frozen=True)
 class Judge:
-    """Scores the held-out rows, first on the model as it was and then on views of it, for `cost` evaluations a time."""
+    """Scores the held-out rows, first on the model as it was and then on views of it, for `cost` evaluations a time.
+
+    If it is `apart`, as in a benchmark, its evaluations, time and bytes are not the run's, nor out of its budget.
+    """
 
     score: Callable[[RemoteModel], Score]
     cost: int
+    apart: bool = False
 
 
 class Learner(Protocol):
@@ -67,6 +71,14 @@ class Learner(Protocol):
     def state(self) -> dict[str, torch.Tensor]: ...
 
     def restore(self, state: Tensors) -> None: ...
+
+
+@runtime_checkable
+class Retreating(Protocol):
+    """A learner that can go on after it has diverged."""
+
+    def retreat(self, values: Tensors, factor: float) -> None:
+        """Go back to some earlier `values` or, given none, to the start; and make all later steps `factor` as long."""
 
 
 def cosine(step: int, steps: int, warm_up: float) -> float:

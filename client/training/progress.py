@@ -42,7 +42,7 @@ def plan(method: str, learner: Learner, held_out: int, check_cost: int, budget: 
         steps = learner.default_steps
         checks = min(_MOST_CHECKS, steps)
     else:
-        checks = max(1, min(_MOST_CHECKS, int(_SCORING_SHARE * budget / check_cost), budget // step_cost))
+        checks = max(1, min(_MOST_CHECKS, int(_SCORING_SHARE * budget / max(1, check_cost)), budget // step_cost))
         steps = (budget - fixed - checks * check_cost) // step_cost
         if steps < 1:
             least = fixed + check_cost + step_cost

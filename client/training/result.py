@@ -21,6 +21,7 @@ class Trained:
     """`plugin` is the best by the held-out rows, from the point `best`. That is `before` if nothing was surely better.
 
     Unless `status` is "finished", `reason` says why the run stopped; pass this result as `resume` to go on.
+    `retreats` counts the times that it diverged, went back to its best point, and went on with shorter steps.
     """
 
     plugin: Plugin = field(repr=False)
@@ -32,6 +33,7 @@ class Trained:
     best: Point | None
     history: list[Point] = field(repr=False)
     checkpoint: Checkpoint = field(repr=False)
+    retreats: int
 
     def write_csv(self, path: PathLike) -> None:
         with replacing(path) as partial, partial.open("w", newline="") as file:

@@ -41,10 +41,7 @@ def started(
     start: Start, model: RemoteModel, budget: int | None, checkpoint: PathLike | None, resume: Trained | bool
 ) -> Run:
     """`start` takes a run's first budget, which fixes its batches and probes, and the one that it now has."""
-    saved = resume.checkpoint if isinstance(resume, Trained) else None
-    if resume is True and checkpoint is not None and Path(checkpoint).exists():
-        saved = Checkpoint.load(checkpoint)
-    if saved is not None:
+    if (saved := saved_run(checkpoint, resume)) is not None:
         run = start(saved.fields["first_budget"], budget or saved.fields["budget"])
         run.restore(saved)
         return run
@@ -52,3 +49,9 @@ def started(
     if budget is None and (left := model.remaining) is not None and left < run.plan.evaluations:
         run = start(max(1, left), left)
     return run
+
+
+def saved_run(checkpoint: PathLike | None, resume: Trained | bool) -> Checkpoint | None:
+    if resume is True and checkpoint is not None and Path(checkpoint).exists():
+        return Checkpoint.load(checkpoint)
+    return resume.checkpoint if isinstance(resume, Trained) else None

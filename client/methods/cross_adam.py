@@ -1,0 +1,180 @@
+"""The default method."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...core import storage
+from ...core.probes import WeightCoordinates, WeightDirections, WeightProbes
+from ...core.signs import derive_seed
+from ..calibration import Calibration
+from ..crosses import Cross, are_outer_products, trial_block, worth_testing
+from ..data import Batch
+from ..estimators import fill_gradients, require_finite, step_seeds
+from ..model import RemoteModel
+from ..scoring import Score
+from ..training import Learner, Setting
+from ..training.learner import Tensors
+from .calibrating import Calibrating, packed, taken, unpacked
+from .coordinates import USUAL_BUDGET, augmented
+from .front_space import space_for
+from .layout import layout, rows_by_loss
+from .spaces import across, coordinate_mu, row_losses
+from .stepping import Stepper
+
+# Under these losses, a row's gradient shrinks with its loss.
+_WEIGHABLE = ("cross_entropy", "kl", "mse", "binary_cross_entropy")
+_TRIAL_ROWS, _TRIAL_SHARE = 4, 0.03
+# Fitted on small networks and ResNet-20: the best rate grows as the root of the calibration's reach.
+_RATE, _LARGEST_RATE, _BLIND_RATE = 0.05, 0.2, 0.03
+
+
+@dataclass(frozen=True)
+class CrossAdam:
+    """Adam on coordinates that are redrawn every step, with its μ and its step size from the calibration.
+
+    Dense layers are probed in `crosses`. The `rows` of a step are drawn by their loss, from `pool` times as many. A
+    noisy oracle gets two-sided probes along directions. `rate` is the step size as a share of each tensor's RMS.
+    With a `front`, as in `FrontEndMethod`, or with nothing tunable, it probes the parameters of a front-end.
+    """
+
+    rows: int | None = None
+    probes: int | None = None
+    rate: float | None = None
+    mu: float | None = None
+    crosses: bool = True
+    pool: int = 4
+    augment: bool = False
+    front: str | nn.Module | None = None
+
+    def learner(self, setting: Setting) -> Learner:
+        return _CrossAdam(self, setting)
+
+
+class _CrossAdam(Stepper):
+    def __init__(self, method: CrossAdam, setting: Setting) -> None:
+        super().__init__(setting, space_for(setting, method.front))
+        self._method, self._independent = method, setting.model.description.independent_rows
+        self._budget = setting.budget or min(USUAL_BUDGET, 16_000 * sum(self.sizes.values()))
+        self._pool = method.pool if self._independent and setting.loss in _WEIGHABLE else 1
+        self._calibrating = Calibrating(setting, self._budget)
+        self._trials = self._trial_blocks() if method.crosses and self._independent else {}
+        self.set_up_cost = self._calibrating.cost + self._trial_cost
+        self.calibration: Calibration | None = None
+        self._liveness: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.optimiser = torch.optim.Adam(self.scaled_groups(), betas=(0.8, 0.999))
+        self._arrange()
+        self.default_steps = max(1, (self._budget - self.set_up_cost) // self.step_cost)
+
+    @property
+    def _noisy(self) -> bool:
+        return self.calibration is not None and not self.calibration.smooth
+
+    @property
+    def _trial_cost(self) -> int:
+        probes = sum(block.numel() for block in self._trials.values())
+        return min(_TRIAL_ROWS, self.setting.rows) * (probes + 1) if probes else 0
+
+    def _trial_blocks(self) -> dict[str, torch.Tensor]:
+        """For as many of the matrices as a small share of the budget can test, the largest first."""
+        random, blocks = self._random("trial"), {}
+        left = _TRIAL_SHARE * self._budget / _TRIAL_ROWS
+        for name, parameter in sorted(self.space.parameters.items(), key=lambda item: -item[1].numel()):
+            if worth_testing(parameter.shape):
+                block = trial_block(parameter.shape, random)
+                if (left := left - block.numel()) >= 0:
+                    blocks[name] = block
+        return blocks
+
+    def _arrange(self) -> None:
+        method, found = self._method, self.calibration
+        most = self.sizes | {name: sum(map(len, lines)) - 1 for name, lines in self._liveness.items()}
+        self._layout = layout(
+            self.setting, self._budget, self.sizes, most, self._pool, 1 + self._noisy, method.rows, method.probes
+        )
+        self.rows, self.step_cost = self._layout.pool, self._layout.cost
+        steps = self._budget / self.step_cost
+        reach = _RATE * math.sqrt(found.reach) * (200 / max(steps, 50)) ** 0.25 if found else _BLIND_RATE
+        self.rate = method.rate or min(_LARGEST_RATE, reach)
+        self.mu, size = method.mu or coordinate_mu(self.space), sum(self.sizes.values())
+        # A direction moves the loss √d times as far as a coordinate does, so it stands clear of noise sooner.
+        self._directions = self._noisy and self._layout.probes < size
+        if found and self._noisy and not method.mu:
+            along_one = min(0.5, found.clear_mu * math.sqrt(size)) * min(self.space.scales.values())
+            self.mu = found.clear_mu if self._directions else min(along_one, self.space.largest_mu)
+
+    def set_up(self, model: RemoteModel, before: Score) -> None:
+        found, cost = self._calibrating.run(model, self.space.gauge)
+        crossed = []
+        if self._trials and (found is None or found.smooth):
+            probes = WeightCoordinates({name: block.flatten() for name, block in self._trials.items()})
+            _, sides = self.space.differences(model, self.setting.sample(_TRIAL_ROWS), probes, self.mu, False, True)
+            blocks = probes.by_tensor(sides[:, 0])
+            crossed = [n for n, x in blocks.items() if are_outer_products(x.unflatten(0, self._trials[n].shape))]
+            cost += self._trial_cost
+        shapes = {name: self.space.parameters[name].shape for name in crossed}
+        self._liveness = {name: (torch.ones(height), torch.ones(width)) for name, (height, width) in shapes.items()}
+        self.calibration, self.set_up_cost = found, cost
+        self._arrange()
+
+    def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
+        random, rows = self._random(f"step {step}"), self._layout.rows
+        batch = augmented(batch, self.setting, step) if self._method.augment else batch
+        pooled, weights = None, torch.full((rows,), 1 / rows, dtype=torch.float64)
+        if self.rows > rows:
+            pooled = row_losses(self.view(model), batch, self.setting.loss)
+            require_finite(float(pooled.mean()), pooled)
+            chosen, weights = rows_by_loss(pooled, rows, random)
+            batch = taken(batch, chosen)
+        probes, crosses = self._probes(step, random)
+        per_row = pooled is not None or bool(crosses)
+        losses, sides = self.space.differences(model, batch, probes, self.mu, self._noisy, per_row)
+        require_finite(loss := float((losses if pooled is None else pooled).mean()), sides)
+
+        slopes = across(sides).double() / (self.mu * (1 + self._noisy))
+        fill_gradients(self.space.parameters, probes, slopes @ weights if per_row else slopes[:, 0])
+        parts = probes.by_tensor(slopes) if isinstance(probes, WeightCoordinates) else {}
+        self._crosses = {name: (cross, parts[name]) for name, cross in crosses.items()}
+        for name, cross in crosses.items():
+            gradient = self.space.parameters[name].grad
+            assert gradient is not None
+            gradient[cross.rows[:, None], cross.columns] = cross.block(parts[name], weights).to(gradient)
+        return loss
+
+    def _probes(self, step: int, random: np.random.Generator) -> tuple[WeightProbes, dict[str, Cross]]:
+        if self._directions:
+            return WeightDirections(step_seeds(self.setting.seed, step, self._layout.probes), self.space.scales), {}
+        counts = self._layout.counts
+        crosses = {
+            n: Cross.draw(self._liveness[n], counts[n], random) for n in counts if n in self._liveness and counts[n] > 2
+        }
+        drawn = {
+            name: crosses[name].indices
+            if name in crosses
+            else torch.from_numpy(np.sort(random.choice(self.sizes[name], count, replace=False)))
+            for name, count in counts.items()
+        }
+        return WeightCoordinates(drawn), crosses
+
+    def update(self, step: int, steps: int) -> None:
+        for name, (cross, slopes) in self._crosses.items():
+            cross.note(self._liveness[name], slopes)
+        self.take_step(self.rate * min(1, (step + 1) / (0.05 * steps)) * (1 - step / steps))
+
+    def state(self) -> dict[str, torch.Tensor]:
+        lines = storage.prefixed("liveness", {name: torch.cat(lines) for name, lines in self._liveness.items()})
+        return super().state() | lines | packed(self.calibration, self.set_up_cost)
+
+    def restore(self, state: Tensors) -> None:
+        super().restore(state)
+        self.calibration, self.set_up_cost = unpacked(state)
+        for name, live in storage.section("liveness", state).items():
+            height = len(self.space.parameters[name])
+            self._liveness[name] = live[:height].clone(), live[height:].clone()
+        self._arrange()
+
+    def _random(self, label: str) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self.setting.seed, f"cross-adam {label}"))

@@ -1,0 +1,51 @@
+"""The part of a learner that an optimiser and a space settle between them."""
+
+from typing import Any
+
+import torch
+
+from ...core import storage
+from ...core.plugin import Plugin
+from ..model import RemoteModel
+from ..training import Setting
+from ..training.learner import Tensors, optimiser_state, restore_optimiser, scheduled_step
+from .spaces import Space
+
+
+class Stepper:
+    optimiser: torch.optim.Optimizer
+
+    def __init__(self, setting: Setting, space: Space) -> None:
+        self.setting, self.space, self._pace = setting, space, 1.0
+        self.sizes = {name: parameter.numel() for name, parameter in space.parameters.items()}
+
+    def scaled_groups(self) -> list[dict[str, Any]]:
+        """For an optimiser whose steps are shares of each tensor's scale."""
+        return [{"params": [self.space.parameters[name]], "lr": scale} for name, scale in self.space.scales.items()]
+
+    def take_step(self, factor: float) -> None:
+        scheduled_step(self.optimiser, factor * self._pace)
+        self.space.confine()
+
+    def retreat(self, values: Tensors, factor: float) -> None:
+        self.space.load(values)
+        self.optimiser.state.clear()
+        self._pace *= factor
+
+    def view(self, model: RemoteModel) -> RemoteModel:
+        return self.space.view(model)
+
+    def values(self) -> dict[str, torch.Tensor]:
+        return self.space.values()
+
+    def plugin(self, values: Tensors) -> Plugin:
+        return self.space.plugin(values)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        pace = {"pace": torch.tensor(self._pace, dtype=torch.float64)}
+        return storage.prefixed(self.space.section, self.values()) | optimiser_state(self.optimiser) | pace
+
+    def restore(self, state: Tensors) -> None:
+        self.space.load(storage.section(self.space.section, state))
+        restore_optimiser(self.optimiser, state)
+        self._pace = float(state.get("pace", 1.0))

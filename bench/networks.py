@@ -50,3 +50,11 @@ def digits_cnn() -> nn.Module:
     """1,898 weights, for 8×8 grey images."""
     layers = [nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 16, 3, padding=1), nn.ReLU()]
     return nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(64, 10))
+
+
+def small_cnn(blocks: int = 3) -> nn.Module:
+    """DeepZero's small CNN for CIFAR-10: 6,670 weights with three blocks."""
+    layers: list[nn.Module] = []
+    for block in range(blocks):
+        layers += [nn.Conv2d(18 if block else 3, 18, 3, padding=1), nn.BatchNorm2d(18), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(18, 10))

@@ -1,6 +1,7 @@
 """A stand-in for an oracle that answers probes from autograd, to explore recipes at a fraction of their cost.
 
-A difference is μ times the slope, so nothing of a probe's curvature shows. Figures from it are called simulated.
+A difference is μ times the slope, so nothing of a probe's curvature shows. Only two-sided probes along weight
+directions, which are there to measure curvature, take real passes. Figures from it are called simulated.
 """
 
 from dataclasses import replace
@@ -12,6 +13,7 @@ from ..client import RemoteModel
 from ..client.backend import Meter, by_draws
 from ..core import losses
 from ..core.offset import with_scales
+from ..core.plugin import summed
 from ..core.probes import InputCoordinates, InputProbes, WeightCoordinates, WeightDirections
 from ..core.query import Answer, Query
 from ..core.storage import PathLike
@@ -19,7 +21,6 @@ from ..oracle.difference import base
 from ..oracle.engine import Tensors
 from ..oracle.model import load
 from ..oracle.settings import read_settings
-from ..protos.errors import InvalidArgument
 
 
 def simulated(source: PathLike, **options: Any) -> RemoteModel:
@@ -46,18 +47,19 @@ class _Autograd:
         moved = {name: x.detach().to(self._device) for name, x in (*query.inputs.items(), *offset.items())}
         if isinstance(probes, WeightDirections):
             probes = with_scales(probes, self.description)
-        names = [] if probes is None else _names(probes)
+        real = probes if isinstance(probes, WeightDirections) and query.central else None
+        names = [] if probes is None or real else _names(probes)
         moved |= {name: torch.zeros_like(self._program.constants[name]) for name in names if name not in moved}
         leaves = [moved[name].requires_grad_() for name in names]
         with torch.enable_grad():
             inputs = {name: moved.pop(name) for name in query.inputs}
-            output = base.run(self._program, inputs, moved, {}).values[self._program.output]
-            found = differences = None
-            if query.targets is not None:
-                found = self._model.losses[query.loss](head, output, query.targets.to(self._device))
-            if probes is not None and found is not None:
-                gradients = dict(zip(names, torch.autograd.grad(found.sum(), leaves), strict=True))
-                slopes = _slopes(probes, gradients, query).cpu()
+            (output, found), differences = self._pass(query, inputs, moved), None
+            if real and found is not None:
+                differences = self._by_passes(query, real, inputs, moved, found)
+            elif probes is not None and found is not None:
+                apart = query.per_row and not isinstance(probes, InputProbes)
+                each = [torch.autograd.grad(x, leaves, retain_graph=True) for x in (found if apart else [found.sum()])]
+                slopes = torch.cat([_slopes(probes, dict(zip(names, g, strict=True)), query) for g in each], 1).cpu()
                 differences = query.mu * torch.stack([slopes, -slopes][: 1 + query.central], 1)
         scores = head.scores(output.detach())
         return Answer(
@@ -66,6 +68,25 @@ class _Autograd:
             outputs=head.outputs(scores).cpu() if query.want_outputs else None,
             differences=differences,
         )
+
+    def _pass(self, query: Query, inputs: Tensors, offset: Tensors) -> tuple[torch.Tensor, torch.Tensor | None]:
+        output = base.run(self._program, inputs, offset, {}).values[self._program.output]
+        if query.targets is None:
+            return output, None
+        return output, self._model.losses[query.loss](self._model.prepared.head, output, query.targets.to(self._device))
+
+    def _by_passes(
+        self, query: Query, probes: WeightDirections, inputs: Tensors, offset: Tensors, unprobed: torch.Tensor
+    ) -> torch.Tensor:
+        shapes, found = {name: self.description.tunable[name].shape for name in probes.scales}, []
+        for number in range(len(probes)):
+            vectors = {n: probes.vectors(slice(number, number + 1), n, shapes[n], self._device)[0] for n in shapes}
+            for mu in (query.mu, -query.mu):
+                losses = self._pass(query, inputs, summed(offset, {n: mu * u for n, u in vectors.items()}))[1]
+                assert losses is not None
+                found.append(losses - unprobed)
+        differences: torch.Tensor = torch.stack(found).unflatten(0, (-1, 2)).cpu()
+        return differences if query.per_row else differences.mean(2, keepdim=True)
 
     def remaining(self) -> None:
         """It keeps no budget."""
@@ -86,7 +107,7 @@ def _names(probes: WeightCoordinates | WeightDirections | InputProbes) -> list[s
 def _slopes(
     probes: WeightCoordinates | WeightDirections | InputProbes, gradients: Tensors, query: Query
 ) -> torch.Tensor:
-    """[probes, rows or 1], from the gradients of the sum of the rows' losses."""
+    """[probes, rows or 1], from the gradients of the sum of the rows' losses; or for weights, of one row's."""
     if isinstance(probes, InputProbes):
         gradient = gradients[probes.input]
         if isinstance(probes, InputCoordinates):
@@ -95,8 +116,6 @@ def _slopes(
             vectors = probes.vectors(slice(None), gradient).flatten(2)
             slopes = torch.einsum("prv,rv->pr", vectors, gradient.flatten(1))
         return slopes if query.per_row else slopes.mean(1, keepdim=True)
-    if query.per_row:
-        raise InvalidArgument("the simulation gives only mean differences for weights")
     if isinstance(probes, WeightCoordinates):
         total = torch.cat([gradients[n].flatten()[i.to(gradients[n].device)] for n, i in probes.indices.items()])
     else:
@@ -104,4 +123,4 @@ def _slopes(
             probes.vectors(slice(None), n, g.shape, g.device).flatten(1) @ g.flatten() for n, g in gradients.items()
         ]
         total = torch.stack(each).sum(0)
-    return total[:, None] / query.rows
+    return total[:, None] / (1 if query.per_row else query.rows)

@@ -1,5 +1,6 @@
 """The caller's commands."""
 
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -7,7 +8,7 @@ import typer
 from . import options, output, reports, training
 from .options import Address, Budget, Data, Force, HeldOut, Json, Loss, PluginFile, PluginOut, grouped
 
-_METHODS = "auto, sparse-adam, deepzero, mezo, low-rank, front-end, colour, affine or prompt."
+_METHODS = "auto, cross-adam, sparse-adam, deepzero, mezo, low-rank, front-end, colour, affine or prompt."
 
 
 @grouped(connection=options.CONNECTION)
@@ -81,3 +82,38 @@ def tune(
             progress=progress,
         )
     training.finish(tuned, out, force, as_json)
+
+
+@grouped(connection=options.CONNECTION, reading=options.DATA)
+def plan(
+    address: Address,
+    data: Data,
+    connection: dict[str, Any],
+    reading: dict[str, Any],
+    budget: Budget = None,
+    method: Annotated[str, typer.Option(help=_METHODS)] = "auto",
+    loss: Loss = "",
+    held_out: HeldOut = None,
+    plugin: PluginFile = None,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Say what `tune` with the same options will do and how long it will take, for a few queries.
+
+    It also measures the loss's noise and curvature.
+    """
+    from .. import client
+
+    with client.connect(address, **connection) as model:
+        found = client.plan(
+            model.using(plugin) if plugin else model,
+            data,
+            budget=budget,
+            method=method,
+            loss=loss,
+            held_out=held_out,
+            seed=seed,
+            options=client.DataOptions(**reading),
+            quote=lambda most: output.say(f"planning, for at most {most:,} evaluations"),
+        )
+    output.result(asdict(found), as_json)

@@ -8,6 +8,7 @@ import typer
 from . import (
     accounts,
     benchmarks,
+    budget_benchmark,
     calling,
     defending,
     defense_benchmark,
@@ -16,6 +17,7 @@ from . import (
     output,
     privacy,
     privacy_benchmarks,
+    scratch_benchmarks,
     service_benchmarks,
 )
 
@@ -31,6 +33,7 @@ app.command()(hosting.check)
 app.command()(hosting.serve)
 app.command()(calling.describe)
 app.command("eval")(calling.evaluate)
+app.command()(calling.plan)
 app.command()(calling.tune)
 app.command()(defending.defend)
 app.command()(defending.certify)
@@ -46,6 +49,8 @@ app.command()(accounts.usage)
 benchmarks.bench.command()(defense_benchmark.defense)
 benchmarks.bench.command()(privacy_benchmarks.audit)
 benchmarks.bench.command()(privacy_benchmarks.teachers)
+benchmarks.bench.command()(budget_benchmark.budgets)
+benchmarks.bench.add_typer(scratch_benchmarks.scratch, name="scratch")
 benchmarks.bench.add_typer(service_benchmarks.service, name="service")
 app.add_typer(benchmarks.bench, name="bench")
 

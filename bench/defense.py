@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..client import DataOptions, InputProbing, Plugin, RemoteModel, connect
-from ..client.data import Data, as_rows
+from ..client.data import Data
+from ..client.input_gradient import CALIBRATION_EVALUATIONS
 from ..core.storage import PathLike
 from ..defense import Certificates, Defended, Focused, certify, defend
 from ..defense.defending import METHODS
@@ -106,11 +107,10 @@ def _trained(trial: Trial, name: str, folder: Path) -> Defended:
 def _reference(trial: Trial, folder: Path) -> Defended:
     """The default method for as many steps and rows, with every row's whole gradient from autograd."""
     default, model = _trained(trial, "focused", folder), simulated(trial.source, **trial.serving)
-    plan, rows = default.plan, as_rows(trial.train, model.description, trial.options.without_labels())
-    values = default.fidelity.examples["clean"][0].numel()
+    plan, values = default.plan, default.fidelity.examples["clean"][0].numel()
     exact = Focused(share=1, probing=InputProbing("coordinates", mu=1.0), rows=plan.rows)
-    besides = len(rows) + (plan.checks + 3) * plan.held_out
-    budget = (len(default.history) - 1 - plan.free_steps) * plan.rows * (values + 1) + besides
+    besides = (plan.checks + 3) * plan.held_out + CALIBRATION_EVALUATIONS + 100
+    budget = (len(default.history) - 1 - plan.free_steps) * plan.rows * (2 * values + 3) + besides
     same = {"free_steps": plan.free_steps, "held_out": trial.training.get("held_out", plan.held_out)}
     return _defended(trial, model, method=exact, budget=budget, checkpoint=folder / f"{REFERENCE}.checkpoint", **same)
 

@@ -96,12 +96,12 @@ def defend(
             span = f"run from {sample.min():.3g} to {sample.max():.3g}"
             raise InvalidArgument(f"sigma is {sigma:g}, but values of {name!r} {span}; give sigma in those units")
         with seeded(derive_seed(seed, "denoiser"), where):
-            ground = Ground(model, name, sample, frame, built(denoiser, frame, sample, sigma), seed)
+            ground = Ground(model, name, sample, frame, built(denoiser, frame, sample, sigma), first_budget, seed)
             if isinstance(denoiser, nn.Module):
                 require_sound(name, ground.denoiser, sample)
             recipe = chosen.recipe(ground).to(where)
         shares = sizes(recipe, first_budget, chosen.rows, free_steps, len(split.training), sample[0].numel())
-        lessons = Lessons(rows, len(held) if isinstance(held, Rows) else 0, name, sigma, seed, where)
+        lessons = Lessons(len(rows) + (len(held) if isinstance(held, Rows) else 0), name, sigma, seed, where)
         learner = DenoiserLearner(recipe, ground, shares, split, lessons)
         own = {"sigma": repr(float(sigma)), "input": name, "denoiser": _digest(denoiser)}
         own["number of free steps"] = str(shares.free_steps)

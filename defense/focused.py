@@ -1,4 +1,4 @@
-"""The default method: probe mostly the rows that the model is unsure of, along the lowest frequencies."""
+"""The default method: spend probes where they can win a larger radius, along the lowest frequencies."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ from torch import nn
 
 from ..client import InputProbing, RemoteModel
 from ..client.input_gradient import CALIBRATION_EVALUATIONS, calibrated
+from ..core.losses import NO_LABEL
 from ..protos.errors import InvalidArgument
 from .denoisers import Denoiser
 from .recipe import Ground, Lesson, Recipe, doubt
@@ -17,34 +18,36 @@ from .recipe import Ground, Lesson, Recipe, doubt
 _WEIGHT, _LEEWAY, _PACE = 1.0, math.log(100), 0.1
 _MEMORY = 0.9
 _FREQUENCIES = 8 * 8
-# In free steps, the head must not cost much PSNR.
-_FREE_HEAD = 0.2
+_ROWS_FOR_A_HEAD = 100_000
 
 
 @dataclass(frozen=True)
 class Focused:
-    """Each paid step asks for every row's loss, and probes a `share` of the rows, drawn by how unsure the model is.
+    """Each row gets two draws of noise, and each draw counts by the label's probability under the other, to the power
+    `focus`. So effort goes to rows that can win a large radius, and not to hopeless ones.
 
-    Without `probing`, an image is probed along its 8 × 8 lowest DCT frequencies in each channel.
-
-    A throw-away head learns the model's labels from a built-in denoiser's features, which costs one evaluation a row.
-    The weight of the squared error adapts, so that PSNR stays within `fidelity` dB of where the free steps left it.
+    Only a `share` of the draws are probed, chosen by what they could gain. Without `probing`, an image is probed along
+    its 8 × 8 lowest DCT frequencies in each channel. The weight of the squared error adapts, so that PSNR stays within
+    `fidelity` dB of where the free steps left it. With `head`, a throw-away layer learns the model's labels from the
+    features of a built-in denoiser; by default in long runs only, since in short ones it cost more than it taught.
     """
 
+    focus: float = 1.0
     share: float = 0.5
     fidelity: float = 3.0
     probing: InputProbing | None = None
+    head: bool | None = None
     rate: float = 2e-3
     rows: int | None = None
 
     def recipe(self, ground: Ground) -> Recipe:
-        if not 0 < self.share <= 1 or not 0 <= self.fidelity < math.inf:
-            raise InvalidArgument("share must lie above 0 and up to 1, and fidelity must be 0 dB or more")
+        if not 0 < self.share <= 1 or not (0 <= self.fidelity < math.inf and 0 <= self.focus < math.inf):
+            raise InvalidArgument("share must lie above 0 and up to 1, and focus and fidelity must be 0 or more")
         return _Focused(self, ground)
 
 
 class _Focused(Recipe):
-    set_up_cost = CALIBRATION_EVALUATIONS
+    draws, set_up_cost = 2, CALIBRATION_EVALUATIONS
     free_error: torch.Tensor
     log_weight: torch.Tensor
     mu: torch.Tensor  # with whether it is central; 0 until it is calibrated
@@ -55,20 +58,20 @@ class _Focused(Recipe):
         self._method, self._ground, self.rate = method, ground, method.rate
         channels = ground.frame.inward(ground.sample).shape[1] if ground.frame.layout else math.inf
         self._asked = method.probing or InputProbing(count=int(min(_FREQUENCIES * channels, InputProbing.count)))
-        features = self.front.features if isinstance(self.front, Denoiser) else 0
-        self.head = nn.Linear(features, ground.model.description.classes) if features else None
-        self.learns_labels = self.head is not None
         self.register_buffer("free_error", torch.zeros(()))
         self.register_buffer("log_weight", torch.zeros(()))
         self.register_buffer("mu", torch.zeros(2, dtype=torch.float64))
         self.register_buffer("units", torch.zeros(ground.sample.shape[1:]))
+        head = ground.budget >= self.cost(_ROWS_FOR_A_HEAD) if method.head is None else method.head
+        features = self.front.features if head and isinstance(self.front, Denoiser) else 0
+        self.head = nn.Linear(features, ground.model.description.classes) if features else None
 
     def cost(self, rows: int) -> int:
         ground = self._ground
         # Until calibration finds otherwise, probes are taken to be one-sided.
         probing = replace(probing := self._probing(), central=bool(probing.central))
         probes = probing.evaluations(ground.model.description, ground.name, ground.sample)
-        return rows + self._probed(rows) * (probes + ground.model.sends_passes)
+        return 2 * rows + self._probed(2 * rows) * (probes + ground.model.sends_passes)
 
     def set_up(self, model: RemoteModel, lesson: Lesson) -> None:
         # On clean rows the loss of the model's own label can be flat.
@@ -78,32 +81,31 @@ class _Focused(Recipe):
             self.units.copy_(found.units)
 
     def free_loss(self, lesson: Lesson) -> torch.Tensor:
-        _, error, guessing = self._forward(lesson)
+        error = super().free_loss(lesson)
         self.free_error.lerp_(error.detach(), 1 - _MEMORY if self.free_error else 1)
-        return error + _FREE_HEAD * guessing
+        return error
 
     def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> torch.Tensor:
-        denoised, error, guessing = self._forward(lesson)
-        losses = lesson.losses(model, denoised)
-        rows, weights = _drawn(doubt(losses), self._probed(len(losses)))
+        denoised, guesses = self._forward(lesson)
+        losses, error = lesson.losses(model, denoised), self.error(denoised, lesson)
+        worth = (-losses).exp().float().roll(len(losses) // 2) ** self._method.focus
+        rows, weights = _drawn(worth * doubt(losses), self._probed(len(losses)))
         probed = model.probing(replace(self._probing(), seed=lesson.seed))
         gradient = probed.gradient.estimate(probed, lesson.query(denoised, rows), lesson.name, torch.ones(len(rows)))
         # Each is clipped to the batch's mean norm. A few rows on a cliff of the loss would otherwise be the whole step.
         norms = gradient.flatten(1).norm(dim=1).clamp(min=1e-30)
-        weights *= ((weights * norms).sum() / len(losses) / norms).clamp(max=1)
+        weights *= worth[rows] * ((weights * norms).sum() / len(losses) / norms).clamp(max=1)
         stability = (denoised[rows].flatten(1) * (weights[:, None] * gradient.flatten(1)).to(denoised)).sum()
-        (stability / len(losses) + self._weight(error.detach()) * error + guessing).backward()
+        ((stability + guesses) / len(losses) + self._weight(error.detach()) * error).backward()
         return losses
 
-    def _forward(self, lesson: Lesson) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The denoised rows, their error, and the head's loss."""
+    def _forward(self, lesson: Lesson) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """The denoised rows, and the sum of the head's losses."""
         if self.head is None or not isinstance(self.front, Denoiser):
-            denoised = self.front(lesson.noisy)
-            return denoised, self.error(denoised, lesson), denoised.new_zeros(())
+            return self.front(lesson.noisy), 0.0
         denoised, features = self.front.with_features(lesson.noisy)
-        labels = lesson.labels.to(features.device).clamp(min=-1)
-        guessing = F.cross_entropy(self.head(features), labels, ignore_index=-1, reduction="sum") / len(labels)
-        return denoised, self.error(denoised, lesson), guessing
+        labels = lesson.labels.to(features.device)
+        return denoised, F.cross_entropy(self.head(features), labels, ignore_index=NO_LABEL, reduction="sum")
 
     def _weight(self, error: torch.Tensor) -> torch.Tensor:
         if not self.free_error:

@@ -35,9 +35,8 @@ class DenoiserLearner:
         # Measuring moves batch statistics and the like, and must start from the same ones if it is done again.
         self._buffers = self._copied_buffers()
         self.rows, self.default_steps = sizes.rows, sizes.free_steps  # only a method without queries has no budget
-        self._labelled = split.training[: sizes.labelled * recipe.learns_labels]
         calibration = recipe.set_up_cost and recipe.set_up_cost + _CALIBRATION_ROWS
-        self.set_up_cost = self._pays * (len(split.held) + len(self._labelled) + calibration)
+        self.set_up_cost = self._pays * (len(split.held) + calibration)
         self.judge = Judge(self._score, self._pays * len(split.held))
 
     @property
@@ -46,23 +45,22 @@ class DenoiserLearner:
 
     @property
     def step_cost(self) -> int:
-        unlabelled = len(self._labelled) < len(self._split.training)
-        return self._pays * (self._recipe.cost(self.rows) + self.rows * unlabelled)
+        return self._pays * (self._recipe.cost(self.rows) + self.rows)
 
     def set_up(self, model: RemoteModel, before: Score) -> None:
         self._lessons.forget()
         if self._recipe.set_up_cost:
             self._recipe.set_up(model, self._lessons.lesson(self._split.batch(0, _CALIBRATION_ROWS), "set-up", model))
-        if len(self._labelled):
-            self._lessons.label(self._labelled, model)
         self._keep()
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float | None:
         self._undo()
         paid = self._pays and step >= self.free_steps
-        if not paid and self._sizes.free_rows != self.rows:
-            batch = self._split.batch(step, self._sizes.free_rows)
-        lesson = self._lessons.lesson(batch, f"step {step}", model if paid else None)
+        if paid:
+            lesson = self._lessons.lesson(batch, f"step {step}", model, self._recipe.draws)
+        else:
+            batch = batch if self._sizes.free_rows == self.rows else self._split.batch(step, self._sizes.free_rows)
+            lesson = self._lessons.lesson(batch, f"step {step}")
         self._optimiser.zero_grad()
         with self._training(lesson):
             if paid:

@@ -7,7 +7,6 @@ import torch
 from ..client import RemoteModel
 from ..client.data import Batch, Rows
 from ..client.data.rows import Array
-from ..client.scoring import batches
 from ..core.noise import Noise
 from ..core.signs import derive_seed
 from .recipe import Lesson
@@ -34,22 +33,21 @@ class Numbered(Rows):
 class Lessons:
     """Batches come from `Numbered` rows. New labels are kept only by `keep`, so work that is cut short is repeated."""
 
-    def __init__(self, rows: Numbered, more: int, name: str, sigma: float, seed: int, device: torch.device) -> None:
-        """`more` rows are numbered after the training data."""
-        self._rows, self._name, self._sigma, self._seed, self._device = rows, name, sigma, seed, device
-        self.known = torch.full((len(rows) + more,), _NOT_ASKED, dtype=torch.int32)
+    def __init__(self, rows: int, name: str, sigma: float, seed: int, device: torch.device) -> None:
+        self._name, self._sigma, self._seed, self._device = name, sigma, seed, device
+        self.known = torch.full((rows,), _NOT_ASKED, dtype=torch.int32)
         self._new: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def lesson(self, batch: Batch, purpose: str, model: RemoteModel | None = None) -> Lesson:
+    def lesson(self, batch: Batch, purpose: str, model: RemoteModel | None = None, draws: int = 1) -> Lesson:
         """The noise follows from `purpose` and the rows' numbers. `model` is asked for the labels that are missing."""
         assert batch.targets is not None
         seed, clean = derive_seed(self._seed, purpose), batch.inputs[self._name].float().to(self._device)
-        noise = Noise.of(self._name, self._sigma, [derive_seed(seed, str(row)) for row in batch.targets.tolist()])
-        return Lesson(self._name, batch.inputs, clean, noise.added(clean)[0], self._labels(batch, model), seed)
-
-    def label(self, indices: torch.Tensor, model: RemoteModel) -> None:
-        for _, batch in batches(self._rows, indices, model.description):
-            self._labels(batch, model)
+        noise = Noise.of(
+            self._name, self._sigma, [derive_seed(seed, str(row)) for row in batch.targets.tolist()], draws
+        )
+        inputs = {name: torch.cat([x] * draws) for name, x in batch.inputs.items()}
+        labels = self._labels(batch, model).repeat(draws)
+        return Lesson(self._name, inputs, torch.cat([clean] * draws), noise.added(clean).flatten(0, 1), labels, seed)
 
     def forget(self) -> None:
         self._new = []

@@ -24,7 +24,7 @@ def doubt(losses: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Lesson:
-    """Rows of the input `name` with fresh noise, on the denoiser's device.
+    """Rows of the input `name` with fresh noise, on the denoiser's device: all rows for one draw, then the next.
 
     `labels` are the model's own for the clean rows, and negative where it gave none or was not asked.
     """
@@ -57,18 +57,19 @@ class Ground:
     sample: torch.Tensor
     frame: Frame
     denoiser: nn.Module
+    budget: int
     seed: int
 
 
 class Recipe(nn.Module):
     """A method at work, whose `state_dict` is all that it has learnt. As it stands, it learns the clean rows alone.
 
-    `front` goes before the model. `rate` is Adam's step size in paid steps.
+    `front` goes before the model. In paid steps, `rate` is Adam's step size and each row has `draws` of noise.
     """
 
     rate = 0.0
+    draws = 1
     set_up_cost = 0
-    learns_labels = False  # in free steps too
 
     def __init__(self, front: nn.Module, ground: Ground) -> None:
         super().__init__()

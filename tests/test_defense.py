@@ -95,17 +95,18 @@ def linear_denoiser():
         (ZoDS(directions=512), 0.9),
         (ZoAeDS(code=32), 0.999),
         (DeepZeroDS(probes=39, mu=1e-3), 0.99),
-        (Focused(share=1, probing=InputProbing(mu=1e-3)), 0.9),
+        (Focused(focus=0, share=1, probing=InputProbing(mu=1e-3)), 0.9),
     ],
     ids=["zo-ds-cge", "zo-ds", "zo-ae-ds", "deepzero", "focused"],
 )
 def test_a_paid_step_follows_backpropagation_at_its_stated_cost(cnn, hidden, method, agreement):
     spec, rows = hidden.description.inputs[0], Numbered(as_rows(TRAIN, hidden.description))
-    ground = Ground(hidden, spec.name, TRAIN[:64], Frame(TRAIN[:64]), linear_denoiser(), 0)
+    ground = Ground(hidden, spec.name, TRAIN[:64], Frame(TRAIN[:64]), linear_denoiser(), 1000, 0)
     recipe = seeded(lambda: method.recipe(ground))
-    lesson = Lessons(rows, 0, spec.name, SIGMA, 0, torch.device("cpu")).lesson(rows.take(torch.arange(16)), "", hidden)
-    assert torch.equal(lesson.labels, cnn(TRAIN[:16]).argmax(1))
-    assert (lesson.noisy - TRAIN[:16]).std() == pytest.approx(SIGMA, rel=0.1)
+    lessons = Lessons(len(rows), spec.name, SIGMA, 0, torch.device("cpu"))
+    lesson = lessons.lesson(rows.take(torch.arange(16)), "", hidden, recipe.draws)
+    assert torch.equal(lesson.labels, cnn(lesson.clean).argmax(1)) and torch.equal(lesson.clean[-16:], TRAIN[:16])
+    assert (lesson.noisy - lesson.clean).std() == pytest.approx(SIGMA, rel=0.1)
 
     loss = recipe.train().measure(hidden, lesson, 0).mean().item()
     assert hidden.spent == 16 + recipe.cost(16)
@@ -213,8 +214,9 @@ def test_a_table_with_a_second_input_gets_a_dense_denoiser(tmp_path):
     signs = torch.tensor([1, -1]).repeat(100)
     data = {"x": F.pad(signs[:, None].float(), (0, 5)), "flip": signs.sort().values[:, None]}
     with served(write_graph(tmp_path / "two.onnx", text, weights)) as model:
-        defended = defend(model, data, sigma=0.4, budget=6000, free_steps=30)
+        defended = defend(model, data, sigma=0.4, budget=6000, free_steps=30, method=Focused(head=True))
     assert defended.before.held_out_accuracy < 0.85 and defended.best.held_out_accuracy > 0.95
+    assert defended.checkpoint.tensors["learner/recipe/head.weight"].shape == (2, 256)
     assert len(defended.fidelity.plot().axes) == 24
 
 

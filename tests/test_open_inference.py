@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from graphs import LINEAR, normal
 from inference_server import InferenceServer
 from scipy import special
-from support import relative_error, run_zoracle
+from support import relative_error, run_zoracle, served, write_graph
 
 from zoracle.client import connect, evaluate, tune
 from zoracle.core.probes import InputCoordinates
+from zoracle.defense import certify
 from zoracle.protos import errors
 
 X, Y = torch.tensor(normal(50, 6)), torch.arange(50) % 4
@@ -237,3 +238,10 @@ def test_tune_evaluate_and_the_command_line(tmp_path):
         done = run_zoracle("eval", address, "--data", tmp_path / "data.npz", "--plugin", plugin, "--json", *options)
     assert before.accuracy < 0.7 and after.accuracy > 0.9
     assert json.loads(done.stdout)["accuracy"] == after.accuracy
+
+
+def test_certificates_are_those_that_an_oracle_gives(tmp_path):
+    text = "linear (float[N, 6] x) => (float[N, 4] y) { z = MatMul(x, w)  y = Add(z, b) }"
+    with connected(giving()) as stock, served(write_graph(tmp_path / "m.onnx", text, LINEAR)) as oracle:
+        found, wanted = (certify(model, X[:6], sigma=0.3, n=300, seed=0) for model in (stock, oracle))
+    assert found.radii.max() > 0.3 and torch.equal(found.radii, wanted.radii)

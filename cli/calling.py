@@ -17,9 +17,8 @@ def describe(address: Address, connection: dict[str, Any], as_json: Json = False
     from ..client import connect
 
     with connect(address, **connection) as model:
-        about, left = model.description, model.remaining
-    text = reports.description_text(about, evaluations_left="no limit" if left is None else left)
-    output.result(reports.description_fields(about) | {"remaining": left}, as_json, text)
+        fields, text = reports.described(model)
+    output.result(fields, as_json, text)
 
 
 @grouped(connection=options.CONNECTION, reading=options.DATA)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from . import output
 
 if TYPE_CHECKING:
+    from ..client import RemoteModel
     from ..core.description import Description
     from ..core.private_query import PrivateBudget, PrivateDescription
     from ..oracle.check import ModelReport
@@ -38,6 +39,18 @@ def description_text(model: "Description", **more: Any) -> str:
     listed = [f"  {tensor.name} {list(tensor.shape)}" for tensor in tensors[:_LISTED]]
     rest = [f"  and {len(tensors) - _LISTED} more, which --json lists"] if len(tensors) > _LISTED else []
     return "\n".join([output.table(lines), *listed, *rest])
+
+
+def described(model: "RemoteModel") -> tuple[dict[str, Any], str]:
+    """A connected model and what is left to spend on it, for JSON and for people."""
+    from ..client.private import Teachers
+
+    left = model.remaining
+    more: dict[str, Any] = {"evaluations_left": "no limit" if left is None else left}
+    if isinstance(model.backend, Teachers):
+        about, budget = model.backend.about, model.backend.budget
+        return private_fields(about, budget) | {"remaining": left}, private_text(about, budget, **more)
+    return description_fields(model.description) | {"remaining": left}, description_text(model.description, **more)
 
 
 def report_fields(report: "ModelReport") -> dict[str, Any]:

@@ -3,7 +3,9 @@
 Noise drawn in floating point leaks through its low bits (Mironov, 2012), so sums are released as integers.
 """
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -14,15 +16,15 @@ Integers = npt.NDArray[np.int64]
 SENSITIVITY = 1 << 24
 
 
-def noise_scale(mu: float) -> float:
-    return math.nextafter(SENSITIVITY / mu, math.inf)
-
-
 def noised(total: Integers, mu: float) -> Integers:
     """A μ-private release of `total`."""
+    return np.array(_gaussian(mu)(np.ascontiguousarray(total).ravel()), np.int64).reshape(total.shape)
+
+
+@functools.lru_cache(16)
+def _gaussian(mu: float) -> Any:
     from opendp import domains, measurements, metrics, mod
 
     mod.enable_features("contrib")
     space = domains.vector_domain(domains.atom_domain(T="i64")), metrics.l2_distance(T="i64")
-    mechanism = measurements.make_gaussian(*space, scale=noise_scale(mu))
-    return np.array(mechanism(np.ascontiguousarray(total).ravel()), np.int64).reshape(total.shape)
+    return measurements.make_gaussian(*space, scale=math.nextafter(SENSITIVITY / mu, math.inf))

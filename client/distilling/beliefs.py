@@ -15,6 +15,8 @@ _RIDGE = 0.5
 _SHARPNESS = 12.0
 # Even without noise, the winner's share of the votes varies by about this much.
 _DISAGREEMENT = 0.25
+# A row's own answer corrects the regression where that fits poorly. It is in there already, so it counts only in part.
+_OWN_ANSWER = 0.4
 
 
 def denoised(answer: PrivateAnswer) -> torch.Tensor:
@@ -23,10 +25,13 @@ def denoised(answer: PrivateAnswer) -> torch.Tensor:
 
 
 class Beliefs:
-    """`points` are [rows, features], and `labels` [rows], with UNLABELLED for most. `open` rows have no answer yet."""
+    """`points` are [rows, features], and `labels` [rows], with UNLABELLED for most. `open` rows have no answer yet.
 
-    def __init__(self, points: torch.Tensor, labels: torch.Tensor, classes: int) -> None:
-        self._points, self._labelled = points, labels != UNLABELLED
+    Where some classes are `rare`, all are made to count alike.
+    """
+
+    def __init__(self, points: torch.Tensor, labels: torch.Tensor, classes: int, rare: bool = False) -> None:
+        self._points, self._labelled, self._rare = points, labels != UNLABELLED, rare
         self._targets = F.one_hot(labels.clamp(min=0), classes).float()
         self.open = ~self._labelled
 
@@ -36,6 +41,14 @@ class Beliefs:
     def distributions(self) -> torch.Tensor:
         """[rows, classes]."""
         x, targets = self._points[~self.open].double(), self._targets[~self.open].double()
-        weights = torch.linalg.solve(x.T @ x + _RIDGE * torch.eye(x.shape[1]), x.T @ targets)
-        spread = (_SHARPNESS * self._points @ weights.float()).softmax(1)
-        return torch.where(self._labelled[:, None], self._targets, spread)
+        weighted = x * evening(targets)[:, None] if self._rare else x
+        weights = torch.linalg.solve(weighted.T @ x + _RIDGE * torch.eye(x.shape[1]), weighted.T @ targets)
+        logits = _SHARPNESS * self._points @ weights.float()
+        logits[~self.open] += _OWN_ANSWER * targets.float().clamp(min=1e-6).log()
+        return torch.where(self._labelled[:, None], self._targets, logits.softmax(1))
+
+
+def evening(distributions: torch.Tensor) -> torch.Tensor:
+    """A weight for each row, about 1 on average, that gives all classes the same total."""
+    totals = distributions.sum(0)
+    return distributions @ (totals.mean() / (totals + 3))

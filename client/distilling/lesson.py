@@ -1,7 +1,7 @@
 """What a method of distillation is given, and how it shares out a budget."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -18,10 +18,11 @@ from .answers import Answers, Ask
 
 @dataclass(frozen=True)
 class Lesson:
-    """`steps` of training are the student's to take in all. `trunk` and `auxiliary` are public, if given."""
+    """`public` is the method's pool, whose first rows are the `real` ones. `steps` are the student's to take in all."""
 
     student: nn.Module
     public: Public
+    real: int
     images: Images | None
     about: PrivateDescription
     answers: Answers
@@ -31,11 +32,13 @@ class Lesson:
     rate: float
     tell: Watcher
 
-    def train(self, x: torch.Tensor, targets: torch.Tensor, steps: int, weights: torch.Tensor | None = None) -> None:
+    def train(self, x: torch.Tensor, targets: torch.Tensor, steps: int, **settings: Any) -> None:
+        """`settings` are those of `fit`."""
+
         def watcher(done: int) -> None:
             self.tell(Stage("training the student", done, steps))
 
-        fit(self.student, x, targets, steps, rate=self.rate, weights=weights, images=self.images, watcher=watcher)
+        fit(self.student, x, targets, steps, rate=self.rate, images=self.images, watcher=watcher, **settings)
 
     def asking(self) -> None:
         self.tell(Stage("asking the teachers", self.answers.asked, len(self.answers.plan)))

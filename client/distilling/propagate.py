@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from ...core.private_query import ON_SIMPLEX, PrivateDescription
 from ...protos.errors import InvalidArgument
@@ -11,12 +12,14 @@ from ..local.fitting import Stage, seeded
 from ..local.images import Images
 from ..local.public import UNLABELLED, Public
 from .answers import Ask
-from .beliefs import Beliefs
+from .beliefs import Beliefs, evening
 from .hints import hint_asks, learn_hints
 from .lesson import Lesson, class_asks, require_settings
 from .selection import require_selection, selected
 
 _MOST_INVENTED = 20_000
+# A class with no label is absent if it seems to have less than this part of an even share of the real rows.
+_ABSENT, _HANDICAP = 0.4, 2.0
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,22 @@ class Propagate:
         pool, answers = lesson.public, lesson.answers
         lesson.tell(Stage("embedding the public rows"))
         _, points = embedding(pool.x, lesson.images, lesson.trunk)
-        beliefs = Beliefs(points, pool.y, lesson.about.model.classes)
+        classes, invented = lesson.about.model.classes, len(pool) > lesson.real
+        beliefs = Beliefs(points, pool.y, classes, rare=invented)
         learn_hints(lesson, self.layer)
         while ask := answers.upcoming:
             lesson.asking()
             chosen = selected(self.selection, beliefs.distributions(), points, beliefs.open, ask.rows)
             beliefs.add(*answers.next(pool.x, chosen))
-        lesson.train(pool.x, beliefs.distributions(), lesson.steps)
+        targets = beliefs.distributions()
+        if not invented:
+            lesson.train(pool.x, targets, lesson.steps)
+            return
+        # Invented rows only skirt a class that has no real ones, so the student would draw it too small. Trained
+        # against a handicap, it makes up for that (Menon et al., 2021).
+        absent = (targets[: lesson.real].mean(0) < _ABSENT / classes) & ~torch.isin(torch.arange(classes), pool.y)
+
+        def loss(logits: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+            return F.cross_entropy(logits - _HANDICAP * absent.to(logits.device), wanted)
+
+        lesson.train(pool.x, targets, lesson.steps, weights=evening(targets), loss=loss)

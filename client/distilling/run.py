@@ -93,9 +93,21 @@ def distill(
         version = about.model.version if about.training_mu else ""
         identity = digest(about.data_set, about.class_names, version, public.fingerprint, len(pool), cost, method)
         bought = Answers(teachers, Path(answers or usual_path(identity)) if epsilon else None, identity, planned)
-        steps = steps or min(max(_EPOCHS * len(pool) // 64, _FEWEST_STEPS), _MOST_STEPS)
+        steps = steps or min(max(_EPOCHS * (len(public) + len(pool)) // 2 // 64, _FEWEST_STEPS), _MOST_STEPS)
         method.teach(
-            Lesson(student, pool, images, about, bought, trunk, helper, steps, rate, progress or (lambda _: None))
+            Lesson(
+                student,
+                pool,
+                len(public),
+                images,
+                about,
+                bought,
+                trunk,
+                helper,
+                steps,
+                rate,
+                progress or (lambda _: None),
+            )
         )
     predicted = outputs(student, scored.x).argmax(1) if len(scored) else scored.y
     spent = epsilon_of_cost(sum(ask.cost for ask in bought.plan), about.delta)

@@ -16,6 +16,8 @@ _HIDDEN = 64
 # The logit of a sure class, for features of norm about 1, and how much a fit is held back.
 _SURE, _RIDGE = 8.0, 0.1
 _ROWS = 64
+# In an epoch, however small a shard is.
+_FEWEST_STEPS = 4
 
 
 class Ridge(nn.Linear):
@@ -43,7 +45,7 @@ def taught(
         _solve(head, x, y)
     else:
         with seeded(seed):
-            fit(head, x, y, epochs * -(-len(x) // _ROWS), rate=rate, rows=_ROWS, images=images)
+            fit(head, x, y, epochs * max(-(-len(x) // _ROWS), _FEWEST_STEPS), rate=rate, rows=_ROWS, images=images)
     return head
 
 

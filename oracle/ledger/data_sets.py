@@ -19,6 +19,18 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 # In place of a key, on the charge for a training. No key can have this name.
 _TRAINING = "(training)"
 
+# Building a statement takes longer than running it, so those of every query are built once.
+_OF, _WHO = sa.bindparam("of", type_=sa.Text), sa.bindparam("who", type_=sa.Text)
+_PRICE = sa.bindparam("price", type_=sa.BigInteger)
+_SHARE = (SHARES.c.data_set == _OF) & (SHARES.c.key == _WHO)
+_LOCK = DATA_SETS.update().where(DATA_SETS.c.id == _OF).values(spent=DATA_SETS.c.spent).returning(DATA_SETS)
+_SPEND = DATA_SETS.update().where(DATA_SETS.c.id == _OF).values(spent=DATA_SETS.c.spent + _PRICE)
+_SPEND_SHARE = SHARES.update().where(_SHARE).values(spent=SHARES.c.spent + _PRICE)
+_SHARE_LEFT = sa.select(SHARES.c.most - SHARES.c.spent).where(_SHARE)
+_RELEASE = RELEASES.select().where(
+    RELEASES.c.data_set == _OF, RELEASES.c.key == _WHO, RELEASES.c.request_id == sa.bindparam("request")
+)
+
 
 @dataclass(frozen=True)
 class StoredDataSet:
@@ -165,8 +177,7 @@ def _buy(connection: sa.Connection, purchase: Purchase, ledger: Ledger) -> bytes
 
 def _locked(connection: sa.Connection, data_set: str) -> sa.Row[Any]:
     """Until the commit, so all charges to one data set take turns, on every replica."""
-    lock = DATA_SETS.update().where(DATA_SETS.c.id == data_set).values(spent=DATA_SETS.c.spent)
-    return connection.execute(lock.returning(DATA_SETS)).one()
+    return connection.execute(_LOCK, {"of": data_set}).one()
 
 
 def _spend(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: int) -> None:
@@ -177,20 +188,17 @@ def _spend(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: i
         if cost > left:
             asked, has = (epsilon_of_cost(amount, row.delta) for amount in (cost, left))
             raise BudgetExhausted(f"this alone costs epsilon {asked:.4g}, and {whose} has room for {has:.4g}")
-    connection.execute(DATA_SETS.update().where(DATA_SETS.c.id == row.id).values(spent=DATA_SETS.c.spent + cost))
+    connection.execute(_SPEND, {"of": row.id, "price": cost})
     if key is not None:
-        own = SHARES.update().where(SHARES.c.data_set == row.id, SHARES.c.key == key)
-        connection.execute(own.values(spent=SHARES.c.spent + cost))
+        connection.execute(_SPEND_SHARE, {"of": row.id, "who": key, "price": cost})
 
 
 def _share_left(connection: sa.Connection, data_set: str, key: str) -> int:
-    left = sa.select(SHARES.c.most - SHARES.c.spent).where(SHARES.c.data_set == data_set, SHARES.c.key == key)
-    return max(0, int(connection.scalar(left) or 0))
+    return max(0, int(connection.scalar(_SHARE_LEFT, {"of": data_set, "who": key}) or 0))
 
 
 def _release(connection: sa.Connection, data_set: str, key: str, request_id: str) -> sa.Row[Any] | None:
-    named = RELEASES.c.data_set == data_set, RELEASES.c.key == key, RELEASES.c.request_id == request_id
-    return connection.execute(RELEASES.select().where(*named)).one_or_none()
+    return connection.execute(_RELEASE, {"of": data_set, "who": key, "request": request_id}).one_or_none()
 
 
 def _stored(connection: sa.Connection, data_set: str, key: str, request_id: str, digest: bytes) -> bytes | None:

@@ -27,7 +27,7 @@ from .mechanism import Floats
 
 # A reply is one message under gRPC's usual 4 MiB, and is kept in the ledger.
 _LIMITS = Limits(rows=1 << 16, reply_values=1_000_000, probes=0, step_values=0)
-_INPUT_VALUES_AT_ONCE, _FEATURES_AT_ONCE = 1 << 17, 1 << 21
+_FEW_VALUES, _INPUT_VALUES_AT_ONCE, _FEATURES_AT_ONCE = 1 << 12, 1 << 17, 1 << 21
 
 Batch = Mapping[str, torch.Tensor]
 
@@ -64,9 +64,12 @@ class Ensemble:
             return np.concatenate([self._guarded(teacher, batch, kind) for batch in batches])
 
         workers = min(len(self.teachers), torch.get_num_threads() if self.device == CPU else 1)
+        # Handing a teacher to another thread takes longer than running it on a few values.
+        parallel = workers > 1 and sum(x.numel() for batch in batches for x in batch) > _FEW_VALUES
         with ThreadPoolExecutor(workers, "zoracle-teacher") as threads:
             for start in range(0, len(self.teachers), 4 * workers):
-                yield from threads.map(whole, self.teachers[start : start + 4 * workers])
+                some = self.teachers[start : start + 4 * workers]
+                yield from threads.map(whole, some) if parallel else map(whole, some)
 
     def _batches(self, inputs: Batch) -> list[list[torch.Tensor]]:
         """What teachers are fed, a part of the rows at a time. A trunk runs here, once for them all."""

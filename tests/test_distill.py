@@ -1,0 +1,203 @@
+"""Distilling through a real server: learning, the planned ε, and never paying twice."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from support import seeded, stock_outputs, write_graph
+from teachers import LINEAR, private_config, spent, weights
+from torch import nn
+from typer.testing import CliRunner
+
+from zoracle.bench.distillation import distill_demo
+from zoracle.cli.main import app
+from zoracle.client import Propagate, Rona, connect, distill
+from zoracle.client.distilling import beliefs, selection
+from zoracle.client.private import Teachers
+from zoracle.core.privacy import mu_of, onto_simplex
+from zoracle.core.private_query import PrivateAnswer
+from zoracle.oracle import serve
+from zoracle.protos import errors
+
+TRUE = np.eye(4, 3, dtype=np.float32) * 2
+MATRICES = TRUE + 0.1 * weights(24)
+
+
+def blobs(rows, seed):
+    y = torch.arange(rows) % 3
+    return torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed)) + 4 * torch.eye(3, 4)[y], y
+
+
+POOL, TEST = blobs(150, 0), blobs(150, 1)
+POOL[1][1:] = -1  # so only the teachers know of two classes
+
+
+@pytest.fixture(autouse=True)
+def own_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    config, data_set = private_config(folder := tmp_path_factory.mktemp("distill"), MATRICES, epsilon=1e4)
+    graph = LINEAR.replace("logits) {", "logits, float[n, 4] inner) {")
+    auxiliary = write_graph(folder / "aux.onnx", graph, {"v": 2 * np.eye(4, dtype=np.float32), "w": TRUE / 8})
+    with serve(config) as server, connect(server.address) as model:
+        yield model, data_set, auxiliary
+
+
+def quick(model, epsilon=8.0, student="mlp", data=POOL, **settings):
+    return distill(model, student, data, epsilon, **{"held_out": TEST, "steps": 60} | settings)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(Propagate(selection=name) for name in selection.SELECTIONS),
+        Propagate(kind="probabilities", hints=0.1),
+        Rona(),
+        Rona(kind="logits", hints=0, temperature=2, selection="random"),
+    ],
+    ids=repr,
+)
+def test_a_student_learns_what_its_twin_cannot_for_exactly_epsilon(shared, method):
+    model, data_set, auxiliary = shared
+    before, state = spent(data_set), torch.get_rng_state()
+    twin, taught = (quick(model, epsilon, method=method, auxiliary=auxiliary) for epsilon in (0, 12.0))
+    assert twin.accuracy.overall < 0.67 and (twin.epsilon, twin.queries) == (0, 0)
+    assert taught.accuracy.overall > 0.75
+    assert taught.epsilon == pytest.approx(12) and spent(data_set) - before == pytest.approx(mu_of(12, 1e-5) ** 2)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_rona_clips_about_the_student_to_its_distance_from_the_auxiliary_teacher(shared, monkeypatch):
+    (model, _, auxiliary), sent, send = shared, [], Teachers.send
+    monkeypatch.setattr(Teachers, "send", lambda self, query, id: (sent.append(query), send(self, query, id))[1])
+    quick(model, method=Rona(rounds=2), auxiliary=auxiliary)
+    assert [query.kind for query in sent] == ["hints"] * 4 + ["probabilities"] * 2
+    for query in sent:
+        logits, hints = map(torch.from_numpy, stock_outputs(auxiliary, query.inputs["x"]))
+        public = hints if query.kind == "hints" else logits.softmax(1)
+        assert query.radius == pytest.approx(float(max((query.centre - public).norm(), public.norm() / 4)), rel=1e-4)
+
+
+@pytest.mark.parametrize("moment", ["before the charge", "after the charge"])
+def test_a_crash_never_costs_privacy_twice(tmp_path, monkeypatch, moment):
+    """The run takes the whole budget, so paying for anything again would fail."""
+    (config, data_set), send = private_config(tmp_path, MATRICES, epsilon=8), Teachers.send
+
+    def crashing(self, query, request_id):
+        if not request_id.endswith("/3") or moment == "after the charge":
+            answer = send(self, query, request_id)
+        if request_id.endswith("/3"):
+            raise KeyboardInterrupt
+        return answer
+
+    with serve(config) as server, connect(server.address) as model, monkeypatch.context() as patch:
+        patch.setattr(Teachers, "send", crashing)
+        with pytest.raises(KeyboardInterrupt):
+            quick(model)
+    with serve(config) as server, connect(server.address) as model:
+        resumed = quick(model, seed=1)  # which would choose other rows
+        student = seeded(lambda: nn.Linear(4, 3))
+        again = quick(model, student=student, rate=0.2)
+        with pytest.raises(errors.BudgetExhausted, match="nothing was spent"):
+            quick(model, 7.0)
+        with pytest.raises(errors.BadFile, match="other data, epsilon"):
+            quick(model, 7.0, answers=again.answers)
+    assert (resumed.reused, again.reused, again.queries) == (3, 8, 8) and again.student is student
+    assert again.accuracy.overall > 0.85 and again.data_set_epsilon == pytest.approx(8)
+    assert spent(data_set) == pytest.approx(mu_of(8, 1e-5) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"epsilon": 0.5}, errors.NoSignal, "too few to teach"),
+        ({"epsilon": -1}, errors.InvalidArgument, "epsilon"),
+        ({"epsilon": 2e4}, errors.BudgetExhausted, "has room for"),
+        ({"student": nn.Linear(4, 2)}, errors.InvalidArgument, "each of 3 classes"),
+        ({"student": "cnn"}, errors.InvalidArgument, "for images"),
+        ({"method": "pate"}, errors.InvalidArgument, "no method"),
+        ({"method": "rona"}, errors.InvalidArgument, "auxiliary"),
+        ({"auxiliary": "missing.onnx"}, errors.BadFile, "cannot load"),
+        ({"trunk": nn.Linear(5, 5)}, errors.InvalidArgument, "trunk fails"),
+        ({"answers": "no/such/folder"}, errors.BadFile, "cannot write"),
+        ({"held_out": TEST[0]}, errors.InvalidArgument, "no labels"),
+        ({"data": TEST}, errors.NoSignal, "every public row has a label"),
+        ({"data": (POOL[0], POOL[1] - 1)}, errors.WrongLabel, "label -2"),
+    ],
+)
+def test_a_run_that_cannot_work_spends_nothing(shared, settings, error, message):
+    before = spent(shared[1])
+    with pytest.raises(error, match=message):
+        quick(shared[0], **settings)
+    assert spent(shared[1]) == before
+
+
+def test_a_pool_with_no_label_at_all_is_enough(shared):
+    assert quick(shared[0], 12.0, data=POOL[0]).accuracy.overall > 0.85
+
+
+def test_the_posterior_is_nearer_the_truth_than_the_simplex_or_the_raw_answer():
+    generator = torch.Generator().manual_seed(0)
+    truth = torch.eye(10)[torch.randint(10, (2000,), generator=generator)]
+    raw = truth + 0.35 * torch.randn(2000, 10, generator=generator)
+    found = [
+        (guess - truth).square().mean()
+        for guess in (beliefs.denoised(PrivateAnswer(raw, 0.35)), onto_simplex(raw), raw)
+    ]
+    assert found == sorted(found)
+
+
+def test_selections_choose_as_they_say():
+    p = torch.randn(60, 4, generator=torch.Generator().manual_seed(0)).softmax(1)
+    open_rows = torch.arange(60) % 5 > 0
+    chosen = {name: seeded(lambda: selection.selected(name, p, p, open_rows, 9)) for name in selection.SELECTIONS}  # noqa: B023
+    assert all(len(rows.unique()) == 9 and open_rows[rows].all() for rows in chosen.values())
+    gaps = (p.sort().values[:, -1] - p.sort().values[:, -2]).where(open_rows, 9)
+    assert set(chosen["margin"].tolist()) == set(gaps.argsort()[:9].tolist())
+    divergence, centres = (p[:, None] * (p[:, None] / p).log()).sum(2), chosen["k-center"]
+    for count in range(1, 9):
+        assert centres[count] == divergence[:, centres[:count]].amin(1).where(open_rows, -1).argmax()
+
+
+def test_the_commands_from_a_data_set_to_a_compared_student(tmp_path, monkeypatch):
+    def run(line, **more):
+        result = CliRunner().invoke(app, [*line.split(), "--json"], catch_exceptions=False, **more)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)
+
+    monkeypatch.chdir(tmp_path)
+    x, y = blobs(900, 2)
+    np.savez("sensitive.npz", x=x, y=y, patient=np.arange(900) // 2)
+    np.savez("labelled.npz", x=TEST[0][:3] + 1, y=TEST[1][:3])
+    np.savez("test.npz", x=TEST[0], y=TEST[1])
+    np.save("pool.npy", POOL[0])
+    (tmp_path / "own.py").write_text("from torch import nn\ndef student(): return nn.Linear(4, 3)")
+    assert run("data-sets create clinic --epsilon 8")["budgets"][0]["suggested_teachers"] == 120
+    sources = "--public labelled.npz --public pool.npy --sensitive sensitive.npz --subjects patient --classes 3"
+    assert run(f"teachers {sources} --data-set clinic --teachers 30 --architecture mlp --out t")["subjects"] == 450
+    config = tmp_path / "t" / "oracle.toml"
+    config.write_text(f"keys = true\n{config.read_text()}")
+    key = {"ZORACLE_KEY": run("keys create t/oracle.toml lab --unlimited")["key"]}
+    run("data-sets share clinic lab --epsilon 7")
+    assert run("check t/oracle.toml")["private"][0]["queries"] == ["votes", "probabilities", "logits", "hints"]
+    with serve(config) as server:
+        line = f"distill {server.address} --data labelled.npz --data pool.npy --held-out test.npz --out s.onnx"
+        report = run(f"{line} --epsilon 6 --student own.py:student --rate 0.1 --steps 100", env=key)
+        left = run(f"describe {server.address}", env=key)
+        with pytest.raises(errors.BadFile, match="exists"):
+            run(line, env=key)
+    assert json.loads((tmp_path / "s.onnx.json").read_text()) == report | {"format": 1}
+    assert (report["epsilon"], report["delta"], report["parameters"]) == (pytest.approx(6), 1e-5, 15)
+    assert report["accuracy"] == (stock_outputs("s.onnx", TEST[0])[0].argmax(1) == TEST[1].numpy()).mean() > 0.8
+    assert left["epsilon_spent"] == pytest.approx(6) and 2 < left["epsilon_remaining"] < 4
+    compared = run("compare t/oracle.toml s.onnx --data test.npz")
+    assert compared["student"] == report["accuracy"] and compared["teachers"] > 0.9 and compared["times_smaller"] > 15
+
+
+def test_the_demo_beats_the_twin():
+    demo = distill_demo()
+    assert demo.after > demo.before and demo.after > 0.88 and demo.epsilon == pytest.approx(8)

@@ -105,12 +105,11 @@ def teachers(
 ) -> None:
     """Train teachers on sensitive data, ready for `zoracle serve FOLDER/oracle.toml`."""
     from .. import client, oracle
-    from ..client.teachers import train_teachers
 
     if input_shape is not None and not all(size.isdecimal() and int(size) for size in input_shape.split("x")):
         raise typer.BadParameter("write --input-shape as 30 or 3x64x64")
     with stages() as progress:
-        made = train_teachers(
+        made = client.train_teachers(
             public,
             sensitive,
             out,

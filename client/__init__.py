@@ -13,6 +13,7 @@ from ..protos.errors import (
 )
 from .connection import connect
 from .data import DataOptions
+from .distilling import Distilled, Propagate, Rona, distill
 from .estimators import CGE, RGE, SparseCGE
 from .input_gradient import InputProbing
 from .methods import AskTell, CrossAdam, DeepZero, FrontEndMethod, MeZO, Recipe, SparseAdam
@@ -20,6 +21,7 @@ from .model import RemoteModel
 from .planning import Forecast, plan
 from .scoring import Score, evaluate
 from .shares import root_shares, zo_grasp
+from .teachers import train_teachers
 from .training import Progress, Trained
 from .tuning import tune
 
@@ -32,6 +34,7 @@ __all__ = [
     "CrossAdam",
     "DataOptions",
     "DeepZero",
+    "Distilled",
     "Forecast",
     "FrontEndMethod",
     "InputProbing",
@@ -40,8 +43,10 @@ __all__ = [
     "NotPermitted",
     "Plugin",
     "Progress",
+    "Propagate",
     "Recipe",
     "RemoteModel",
+    "Rona",
     "Score",
     "SparseAdam",
     "SparseCGE",
@@ -50,10 +55,12 @@ __all__ = [
     "VersionMismatch",
     "ZoracleError",
     "connect",
+    "distill",
     "evaluate",
     "export",
     "plan",
     "root_shares",
+    "train_teachers",
     "tune",
     "zo_grasp",
 ]

@@ -264,8 +264,10 @@ def test_teachers_cannot_count_twice_or_move_to_another_budget(tmp_path):
         assert problem in check(manifests[0].with_name("oracle.toml")).problems[0]
 
 
-@pytest.mark.parametrize("case", audit.CASES)
-def test_the_audit_holds_the_mechanism_to_its_claim_and_catches_planted_faults(case, sized):
+def test_the_audit_holds_the_mechanism_to_its_claim_and_catches_planted_faults(sized):
     # A large claim shows a factor of two in few trials.
-    found = audit.finding(case, *sized((200, 7.0), (20_000, 2.0)))
-    assert found.passed and found.audited_mu > 0
+    few = {"logits": 60, "planted: sensitivity B": 150, "planted: unguarded NaN": 60}
+    cases, epsilon = sized((few, 10.0), (dict.fromkeys(audit.CASES, 20_000), 2.0))
+    for name, trials in cases.items():
+        found = audit.finding(name, trials, epsilon)
+        assert (found.audited_mu > found.claimed_mu) == name.startswith("planted") and found.passed

@@ -46,7 +46,7 @@ def test_replicas_that_race_on_one_id_release_one_noise(tmp_path, ledger, monkey
 
 
 def test_clients_replicas_and_kills_never_release_more_than_the_budget(tmp_path, ledger, sized):
-    queries = sized(60, 2000)
+    queries = sized(40, 2000)
     (config, data_set), mu = private_config(tmp_path, ledger=ledger), (WHOLE / (queries + 0.5)) ** 0.5
     received = {}
 

@@ -105,8 +105,9 @@ def train_teachers(
             raise InvalidArgument("DP-SGD protects rows, and a subject here has several; train an ensemble instead")
 
         tell(Stage("fitting on public data"))
-        usual = 1e-3 if isinstance(architecture, nn.Module) else 1e-2
-        shared = _shared(known, spec, len(names), architecture, trunk, epochs or 30, rate or usual)
+        # A built-in head may move far from the auxiliary teacher: the votes average out what each overfits.
+        first_rate, own_rate = (1e-3, 1e-3) if isinstance(architecture, nn.Module) else (1e-2, 3e-2)
+        shared = _shared(known, spec, len(names), architecture, trunk, epochs or 30, rate or first_rate)
         hint = hint or ("middle" if architecture == "mlp" else None)
         hint_shape = tuple(outputs(Tapped(shared.auxiliary, hint, True), shared.features).shape[1:]) if hint else ()
         writer = Writer(folder, shared.trunk, shared.auxiliary, hint, known.x[:2], shared.features)
@@ -120,7 +121,7 @@ def train_teachers(
                 tell(Stage("training teachers", number, count))
                 if len(indices):
                     x, y = shared.of(rows, indices)
-                    yield taught(shared.auxiliary, x, y, epochs or 10, rate or usual, shared.images, seed + number)
+                    yield taught(shared.auxiliary, x, y, epochs or 10, rate or own_rate, shared.images, seed + number)
                 else:
                     yield shared.auxiliary
 
@@ -131,7 +132,7 @@ def train_teachers(
             padded = torch.arange(-(-len(rows) // _ROWS_AT_ONCE) * _ROWS_AT_ONCE).clamp(max=len(rows) - 1)
             (x, y), steps = (part[: len(rows)] for part in shared.of(rows, padded)), epochs or 40
             data_set.charge_training(training_mu, folder.version)
-            step_size = rate or (0.15 if isinstance(shared.auxiliary, Ridge) else 3 * usual)
+            step_size = rate or (0.15 if isinstance(shared.auxiliary, Ridge) else 3 * first_rate)
             yield dp_sgd.trained_privately(
                 shared.auxiliary, x, y, training_mu, steps, step_size, lambda done: tell(Stage("DP-SGD", done, steps))
             )

@@ -87,13 +87,9 @@ def finding(name: str, trials: int, epsilon: float, say: Callable[[str], None] =
     planted: Any = mock.patch.object(Grid, "contribution", case.fault) if case.fault else contextlib.nullcontext()
     with planted:
         one, other = (_answers(case, logits, trials, mu) for logits in case.logits)
-    # The guess is fixed beforehand: the second ensemble, if the answer leans its way or is far from both.
-    lean = _lean(case)
-    errors = [
-        int(((answers[:, 0] - answers[:, 1] < lean) | (answers.abs().amax(1) > 1e6)).sum()) for answers in (one, other)
-    ]
-    false_alarms, misses = (_at_most(count, trials) for count in (errors[0], trials - errors[1]))
-    audited = max(0.0, float(stats.norm.isf(false_alarms) - stats.norm.ppf(misses)))
+    # Two guesses, fixed beforehand, that an answer is the second ensemble's: it leans that way, or it is wild.
+    guesses = [((a[:, 0] - a[:, 1] < _lean(case)), a.abs().amax(1) > 1e6) for a in (one, other)]
+    audited = max(_lower_bound(int(a.sum()), int((~b).sum()), trials) for a, b in zip(*guesses, strict=True))
     return Finding(name, mu, audited, bool(case.fault), (audited > mu) == bool(case.fault))
 
 
@@ -102,9 +98,12 @@ def _lean(case: Case) -> float:
     return _RADIUS * math.sqrt(2) / 3 / 2 if case.logits is _BROKEN else 0.0
 
 
-def _at_most(errors: int, trials: int) -> float:
-    """Clopper and Pearson's upper limit on a rate."""
-    return 1.0 if errors == trials else float(stats.beta.isf(ALPHA / 2, errors + 1, trials - errors))
+def _lower_bound(false_alarms: int, misses: int, trials: int) -> float:
+    """From Clopper and Pearson's upper limits on the two rates. A case has four such limits, which share ALPHA."""
+    if trials in (false_alarms, misses):
+        return 0.0
+    rates = [stats.beta.isf(ALPHA / 4, errors + 1, trials - errors) for errors in (false_alarms, misses)]
+    return max(0.0, float(stats.norm.isf(rates).sum()))
 
 
 def _answers(case: Case, logits: tuple[float, float], trials: int, mu: float) -> torch.Tensor:

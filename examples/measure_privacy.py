@@ -33,6 +33,8 @@ def images(paths):
 
 
 def measure(setting, model, task, epsilon, seed, beside=None, **settings):
+    if given.only and not any(word in setting for word in given.only):
+        return
     began = time.process_time()
     done = fresh_student(model, task, epsilon, seed=seed, **settings)
     line = {"setting": setting, "seed": seed, "epsilon": done.epsilon, "teachers": model.teachers.about.teachers}
@@ -46,20 +48,26 @@ def measure(setting, model, task, epsilon, seed, beside=None, **settings):
     print(json.dumps(line | {"by_class": done.accuracy.by_class}), flush=True)
 
 
-def labels(train, test, seed, _):
+def labels(train, test, seed):
     """10,000 public images with 100 labels."""
     task = Task.of(train, test, 10_000, 100, seed)
     for epsilon, teachers in K.items():
         with local_teachers(task, seed, teachers=teachers) as (model, _):
             measure(f"ensemble {epsilon}", model, task, epsilon, seed)
+            if epsilon == 8:
+                measure("no teacher", model, task, 0, seed)
+
+
+def single(train, test, seed):
+    """The same task with one teacher: trained as usual, and by DP-SGD."""
+    task = Task.of(train, test, 10_000, 100, seed)
     with local_teachers(task, seed, teachers=1) as (model, _):
-        measure("no teacher", model, task, 0, seed)
         measure("one teacher 8", model, task, 8, seed, method=forced(1, 8, 10))
     with local_teachers(task, seed, dp_sgd_epsilon=2) as (model, _):
         measure("DP-SGD 2", model, task, 2, seed)
 
 
-def methods(train, test, seed, _):
+def methods(train, test, seed):
     """The same task at ε = 8, by RONA's schedule and with other choices than the default's."""
     task = Task.of(train, test, 10_000, 100, seed)
     with local_teachers(task, seed, teachers=K[8]) as (model, made):
@@ -70,7 +78,7 @@ def methods(train, test, seed, _):
         measure("probabilities", model, task, 8, seed, method=Propagate(kind="probabilities"))
 
 
-def unseen(train, test, seed, _):
+def unseen(train, test, seed):
     """No public image, with a label or without, is a 6 or a 9."""
     hidden = (train[1] == 6) | (train[1] == 9)
     task = Task.of([part[~hidden] for part in train], test, 10_000, 100, seed)
@@ -99,7 +107,7 @@ class Remembered(nn.Module):
         return self.trunk(x) if torch.compiler.is_exporting() else self.recall(x)
 
 
-def cifar(train, test, seed, given):
+def cifar(train, test, seed):
     """10,000 public images with 1,000 labels. Each teacher fine-tunes a hidden layer and a head on ResNet-18."""
     from resnet18_trunk import trunk
 
@@ -108,23 +116,23 @@ def cifar(train, test, seed, given):
         measure("no teacher", model, task, 0, seed)
         measure("ensemble 8", model, task, 8, seed, beside=made, method=Propagate(rows=4000))
         measure("hints 8", model, task, 8, seed, method=Propagate(rows=4000, hints=0.2), auxiliary=made.auxiliary)
-        for epsilon in (0, 8) if given.client_trunk else ():
+        for epsilon in (0, 8):
             measure(
                 f"client has the trunk {epsilon}", model, task, epsilon, seed, trunk=shared, method=Propagate(rows=4000)
             )
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (labels, methods, unseen, cifar)}
+    jobs = {job.__name__: job for job in (labels, single, methods, unseen, cifar)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--train", nargs="+", required=True)
     parser.add_argument("--test", nargs="+", help="without it, the last 5,000 training rows are scored, for tuning")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--cache", type=Path, default=Path("cifar-64.safetensors"), help="for ResNet-18's features")
-    parser.add_argument("--client-trunk", action="store_true", help="cifar: also give the client ResNet-18")
+    parser.add_argument("--only", nargs="+", help="train only the students whose setting has one of these words")
     given = parser.parse_args()
     x, y = images(given.train)
     train, test = ((x, y), images(given.test)) if given.test else ((x[:-5000], y[:-5000]), (x[-5000:], y[-5000:]))
     for seed in given.seeds:
-        jobs[given.job](train, test, seed, given)
+        jobs[given.job](train, test, seed)

@@ -266,7 +266,7 @@ def test_teachers_cannot_count_twice_or_move_to_another_budget(tmp_path):
 
 def test_the_audit_holds_the_mechanism_to_its_claim_and_catches_planted_faults(sized):
     # A large claim shows a factor of two in few trials.
-    few = {"logits": 60, "planted: sensitivity B": 150, "planted: unguarded NaN": 60}
+    few = {"logits": 60, "planted: sensitivity B": 150, "planted: unguarded NaN": 70}
     cases, epsilon = sized((few, 10.0), (dict.fromkeys(audit.CASES, 20_000), 2.0))
     for name, trials in cases.items():
         found = audit.finding(name, trials, epsilon)

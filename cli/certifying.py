@@ -1,6 +1,7 @@
 """What `zoracle certify` writes and prints."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..protos.errors import BadFile, InvalidArgument, ZoracleError
 from . import output
 
 _RESULTS = _JSON, _TABLE, _CURVE, _PICTURE = "certificates.json", "certificates.csv", "curve.png", "denoised.png"
-_UNDEFENDED = "undefended"
+UNDEFENDED = "undefended"
 
 
 class Folder:
@@ -24,11 +25,10 @@ class Folder:
 
     def __init__(self, path: Path | None, force: bool, baselines: Sequence[str], plugged: bool) -> None:
         self._path, self._force, self._psnr = path, force, dict[str, float | None]()
-        self.wants_undefended = _UNDEFENDED in baselines
-        if self.wants_undefended and not plugged:
+        if UNDEFENDED in baselines and not plugged:
             raise InvalidArgument("--baseline undefended is the model without --plugin, and no plugin is given")
         files = {name: Path(name) / _JSON if Path(name).is_dir() else Path(name) for name in baselines}
-        self.baselines = {name: Certificates.load(file) for name, file in files.items() if name != _UNDEFENDED}
+        self.baselines = {name: Certificates.load(file) for name, file in files.items() if name != UNDEFENDED}
         if path is None:
             return
         if path.is_file() or not path.parent.is_dir():
@@ -38,8 +38,10 @@ class Folder:
         for name in _RESULTS if path.is_dir() else ():
             output.require_writable(path / name, force or (path / "votes").exists(), files.values())
 
-    def votes(self, name: str) -> Path | None:
-        return self._path and self._path / name
+    def votes(self, beside: Certificates | None = None) -> Path | None:
+        """A baseline's are named after the terms of the run that it stands `beside`, so no earlier one's are met."""
+        digest = beside and hashlib.sha256(repr(beside.terms).encode()).hexdigest()[:8]
+        return self._path and self._path / (f"{UNDEFENDED}-{digest}.votes" if beside else "votes")
 
     @contextlib.contextmanager
     def resumable(self) -> Iterator[None]:
@@ -61,18 +63,17 @@ class Folder:
             raise typer.Exit(130) if isinstance(error, KeyboardInterrupt) else error from None
 
     def write(self, found: Certificates, model: RemoteModel, rows: Rows) -> None:
-        self._found = found
-        seen = fidelity(model, rows, found.rows, found.terms.input, found.terms.sigma)
-        self._psnr = {"psnr": seen.denoised}
         if self._path is not None:
             found.save(self._path / _JSON)
             found.write_csv(self._path / _TABLE)
+        seen = fidelity(model, rows, found.rows, found.terms.input, found.terms.sigma)
+        self._psnr = {"psnr": seen.denoised}
+        if self._path is not None:
             seen.plot().savefig(self._path / _PICTURE)
-        self._draw()
-
-    def add_baseline(self, undefended: Certificates) -> None:
-        self.baselines[_UNDEFENDED] = undefended
-        self._draw()
+        for name, other in self.baselines.items():
+            if other.terms.data != found.terms.data:
+                output.say(f"the baseline {name} is of other rows than these, so the two do not compare exactly")
+        self.draw(found)
 
     def summary(self, found: Certificates) -> dict[str, Any]:
         whole = {"rows": len(found.labels), "abstained": found.abstained, "evaluations": found.evaluations}
@@ -80,9 +81,9 @@ class Folder:
         rest = {"baselines": others, "terms": asdict(found.terms), "out": self._path}
         return whole | _scores(found, found.terms.radii) | self._psnr | rest
 
-    def _draw(self) -> None:
+    def draw(self, found: Certificates) -> None:
         if self._path is not None:
-            self._found.plot(self.baselines, self._path.resolve().name).savefig(self._path / _CURVE)
+            found.plot(self.baselines, self._path.resolve().name).savefig(self._path / _CURVE)
 
     def _stamp(self) -> list[int]:
         return [] if self._path is None else sorted(file.stat().st_mtime_ns for file in self._path.glob("*votes"))
@@ -92,6 +93,7 @@ def text(found: Certificates, baselines: Mapping[str, Certificates]) -> str:
     terms = found.terms
     lines: dict[str, Any] = {"radius": "".join(f"{radius:>8g}" for radius in terms.radii)}
     for name, each in {"": found, **baselines}.items():
+        name += f" at sigma {each.terms.sigma:g}" * (each.terms.sigma != terms.sigma)
         for kind, shares in _scores(each, terms.radii).items():
             if shares and (not name or kind == "accuracy" or each.targets is None):
                 lines[f"{kind}, {name}" if name else kind] = "".join(f"{share:8.1%}" for share in shares.values())

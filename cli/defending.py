@@ -116,20 +116,21 @@ def certify(
     with client.connect(address, **connection) as model:
         read = as_rows(data, model.description, client.DataOptions(**reading))
 
-        def run(view: client.RemoteModel, checkpoint: Path | None) -> "Certificates":
-            with counting_progress() as progress:
-                settings: dict[str, Any] = {"n": n, "alpha": alpha, "n0": n0, "radius": radius, "rows": rows}
-                settings |= {"sequential": sequential, "input": input, "seed": seed, "device": device}
-                settings |= {"checkpoint": checkpoint, "resume": not force, "progress": progress}
-                return defense.certify(view, read, sigma=sigma, **settings)
+        def run(view: client.RemoteModel, checkpoint: Path | None, more: str = "") -> "Certificates":
+            settings: dict[str, Any] = {"n": n, "alpha": alpha, "n0": n0, "radius": radius, "sequential": sequential}
+            settings |= {"rows": rows, "input": input, "seed": seed, "device": device, "resume": not force}
+            with folder.resumable(), counting_progress(more) as progress:
+                return defense.certify(view, read, sigma=sigma, checkpoint=checkpoint, progress=progress, **settings)
 
-        used = model.using(plugin) if plugin else model
-        with folder.resumable():
-            found = run(used, folder.votes("votes"))
+        used, twice = model.using(plugin) if plugin else model, certifying.UNDEFENDED in (baseline or ())
+        found = run(used, folder.votes(), "; the undefended baseline then takes as many evaluations again" * twice)
+        try:
             folder.write(found, used, read)
-            if folder.wants_undefended:
-                folder.add_baseline(run(model, folder.votes("undefended.votes")))
-    output.result(folder.summary(found), as_json, certifying.text(found, folder.baselines))
+            if twice:
+                folder.baselines[certifying.UNDEFENDED] = run(model, folder.votes(found))
+                folder.draw(found)
+        finally:
+            output.result(folder.summary(found), as_json, certifying.text(found, folder.baselines))
     if found.abstained == 1:
         output.say(f"every row abstained: no class leads under sigma {sigma:g}; lower it, or see `zoracle defend`")
 
@@ -156,6 +157,8 @@ def predict(
     from ..client.scoring import labels
     from ..core.storage import replacing
 
+    if sigma is None and (n, alpha, input, seed) != (100, 0.001, None, None):
+        raise client.InvalidArgument("--n, --alpha, --input and --seed are for the smoothed model; give --sigma too")
     if out:
         output.require_writable(out, force, [*data, plugin])
     with client.connect(address, **connection) as model, counting_progress() as progress:
@@ -175,7 +178,7 @@ def predict(
 
 
 @contextlib.contextmanager
-def counting_progress() -> Iterator[Callable[["Counting"], None]]:
+def counting_progress(more: str = "") -> Iterator[Callable[["Counting"], None]]:
     """The cost and the traffic first, and then how far it is."""
     from rich.filesize import decimal
 
@@ -187,7 +190,7 @@ def counting_progress() -> Iterator[Callable[["Counting"], None]]:
                 where = "the oracle draws the noise" if quote.noise == "oracle" else "each noisy row must travel"
                 cure = "" if quote.noise == "oracle" else " (the owner can spare that by mounting the plugin)"
                 cost = f"at most {quote.evaluations:,} evaluations and {decimal(quote.bytes)} of traffic"
-                bar.start(f"{quote.rows:,} rows take {cost}: {where}{cure}")
+                bar.start(f"{quote.rows:,} rows take {cost}: {where}{cure}{more}")
             else:
                 line = f"{counting.done:.0%}, {counting.evaluations:,} evaluations"
                 bar.show(counting.done, 1, line, counting.seconds_left)

@@ -1,5 +1,6 @@
 """A network that runs before the model, kept as self-contained ONNX so that it needs none of its maker's code."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from torch import nn
 
 from ..protos.errors import BadFile
 from .export import to_onnx
+from .runtime import NoCuda, runtime_session
 from .trial import agree
 
 if TYPE_CHECKING:
@@ -58,11 +60,11 @@ class FrontEnd:
             )
         return model
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        """It runs on the device of `x`, where ONNX Runtime can, and gives its result on the CPU."""
-        if x.device not in self._sessions:
-            self._sessions[x.device] = self._opened(x.device)
-        session, rows = self._sessions[x.device], max(1, _VALUES_AT_ONCE[x.is_cuda] // x[0].numel())
+    def __call__(self, x: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        """It runs on `device`, by default that of `x`, and gives its result on the CPU."""
+        if (device := device or x.device) not in self._sessions:
+            self._sessions[device] = self._opened(device)
+        session, rows = self._sessions[device], max(1, _VALUES_AT_ONCE[device.type == "cuda"] // x[0].numel())
         name, parts = session.get_inputs()[0].name, x.float().split(rows)
         try:
             results = [session.run(None, {name: part.numpy(force=True)})[0] for part in parts]
@@ -78,7 +80,10 @@ class FrontEnd:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.intra_op_num_threads = torch.get_num_threads()
         try:
-            return onnxruntime.InferenceSession(model.SerializeToString(), options, providers(device))
+            return runtime_session(model.SerializeToString(), options, device)
+        except NoCuda as error:
+            warnings.warn(f"the plugin's front-end runs on the CPU: {error}", stacklevel=2)
+            return self._opened(torch.device("cpu"))
         except Exception as error:
             raise BadFile(f"the plugin's front-end cannot be loaded: {error}") from None
 
@@ -87,10 +92,3 @@ def mixes_rows(front: Callable[[torch.Tensor], torch.Tensor], batch: torch.Tenso
     """Whether a front-end gives the first or the last row something else when it is alone, as a random one does too."""
     together, alone = front(batch)[[0, -1]], torch.cat([front(batch[:1]), front(batch[-1:])])
     return not agree(alone, together, 1e-4)
-
-
-def providers(device: torch.device) -> list[Any]:
-    """ONNX Runtime's providers for a device. TF32 would round far more than a probe moves."""
-    cuda = {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
-    first = [("CUDAExecutionProvider", {"device_id": device.index, **cuda})] if device.type == "cuda" else []
-    return [*first, "CPUExecutionProvider"]

@@ -10,15 +10,15 @@ from dataclasses import replace
 import torch
 
 from ..client import RemoteModel
-from ..client.data import Rows
 from ..core.front_end import FrontEnd
 from ..core.noise import Noise
 from ..core.query import Query
 from ..protos.errors import InvalidArgument, NotPermitted
 from .fidelity import require_independent
 from .quotes import Quote
+from .voters import Voters
 
-_SECONDS, _FIRST_EVALUATIONS = 2.0, 256
+_SECONDS, _LONGEST_SECONDS, _FIRST_EVALUATIONS = 2.0, 100.0, 256
 _MOST_VOTES, _MOST_BYTES = 1 << 22, 16 << 20
 
 
@@ -29,25 +29,24 @@ def new_secret(seed: int | None) -> str:
 class Ballots:
     """A row's noise follows from the secret, the row's number and the draw's. How rows are grouped changes no vote."""
 
-    def __init__(
-        self, model: RemoteModel, rows: Rows, numbers: torch.Tensor, name: str, sigma: float, device: torch.device
-    ) -> None:
-        """`numbers` are the rows of the data that vote. Elsewhere, rows are named by their places in it."""
+    def __init__(self, model: RemoteModel, voters: Voters, name: str, sigma: float, device: torch.device) -> None:
         if "labels" not in model.description.queries:
             raise NotPermitted("votes are labels, and the owner does not offer you labels")
         if model.fronts and model.description.smoothing:
             raise InvalidArgument("the owner smooths this model already; noise must come before any front-end")
-        first = rows.take(numbers[:1]).inputs
-        self._rows, self._numbers, self._name, self._sigma = rows, numbers, name, sigma
+        first = voters.inputs(torch.tensor([0]))
+        self._voters, self._name, self._sigma = voters, name, sigma
         self._row_bytes = sum(x.nbytes for x in first.values())
-        fronts = [(key, functools.partial(_on, device, f) if isinstance(f, FrontEnd) else f) for key, f in model.fronts]
+        fronts = [
+            (key, functools.partial(f, device=device) if isinstance(f, FrontEnd) else f) for key, f in model.fronts
+        ]
         self._model = replace(model, fronts=tuple(fronts))
         for key, front in fronts:
             require_independent(front, Noise(key, sigma, torch.tensor([0]), 4).added(first[key])[:, 0])
         self._evaluations = float(_FIRST_EVALUATIONS)
 
     def quote(self, draws: int, looks: int = 1) -> Quote:
-        rows, local = len(self._numbers), self._model.sends_passes
+        rows, local = len(self._voters), self._model.sends_passes
         sent = rows * self._row_bytes * (draws if local else looks)
         return Quote(rows, rows * draws, sent, "local" if local else "oracle")
 
@@ -58,21 +57,19 @@ class Ballots:
             yield rows[:count]
             rows = rows[count:]
 
-    def votes(self, secret: str, rows: torch.Tensor, first: int, draws: int) -> Iterator[torch.Tensor]:
-        """Labels [some draws, rows], in order. Only millions of draws come in more than one part."""
-        inputs = self._rows.take(numbers := self._numbers[rows]).inputs
-        digests = (hashlib.sha256(f"{secret}/{row}".encode()).digest() for row in numbers.tolist())
-        noise = Noise.of(self._name, self._sigma, [int.from_bytes(d[:8], "little") for d in digests], draws, first)
-        for start in range(0, draws, _MOST_VOTES):
-            began = time.monotonic()
-            votes = self._model.ask(
-                Query(inputs, noise=noise.part(slice(None), slice(start, start + _MOST_VOTES)))
-            ).votes
+    def votes(self, secret: str, rows: torch.Tensor, first: int, last: int, least: int = 1) -> Iterator[torch.Tensor]:
+        """Labels [some draws, rows] for the draws from `first` to `last`, at least `least` at a time.
+
+        They come in parts only where one row takes minutes, since the row travels with each.
+        """
+        inputs = self._voters.inputs(rows)
+        digests = (hashlib.sha256(f"{secret}/{row}".encode()).digest() for row in self._voters.numbers[rows].tolist())
+        seeds = [int.from_bytes(digest[:8], "little") for digest in digests]
+        while first < last:
+            began, most = time.monotonic(), min(_MOST_VOTES, int(self._evaluations * _LONGEST_SECONDS / _SECONDS))
+            noise = Noise.of(self._name, self._sigma, seeds, min(last - first, max(least, most)), first)
+            votes = self._model.ask(Query(inputs, noise=noise)).votes
             assert votes is not None
             pace = votes.numel() * _SECONDS / max(time.monotonic() - began, 1e-3)
-            self._evaluations = max(self._evaluations / 2, min(pace, 8 * max(self._evaluations, votes.numel())))
+            self._evaluations, first = min(pace, 8 * max(self._evaluations, votes.numel())), first + noise.draws
             yield votes
-
-
-def _on(device: torch.device, front: FrontEnd, x: torch.Tensor) -> torch.Tensor:
-    return front(x.to(device))

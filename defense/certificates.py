@@ -23,7 +23,7 @@ _COLUMNS = ("labels", "radii", "rows", "votes", "draws", "targets")
 
 @dataclass(frozen=True)
 class Terms:
-    """`version` covers any mounted plugin, and `plugin` is the digest of the caller's own. `data` is a fingerprint.
+    """`version` covers any mounted plugin, and `plugin` is the digest of the caller's own. `data` is that of the rows.
 
     `radii` are those that were asked about; a `sequential` run's certificates are tight only near them.
     """
@@ -93,6 +93,8 @@ class Certificates:
             labels, rows, votes, draws = (torch.tensor(whole[name]) for name in ("labels", "rows", "votes", "draws"))
             targets = None if whole["targets"] is None else torch.tensor(whole["targets"])
             radii = torch.tensor(whole["radii"], dtype=torch.float64)
+            if len({x.shape for x in (labels, radii, rows, votes, draws, targets) if x is not None}) > 1:
+                raise ValueError("its columns differ in length")
             return Certificates(labels, radii, rows, votes, draws, targets, terms, whole["secret"])
         except BadFile:
             raise

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from ..client import DataOptions, RemoteModel
-from ..client.data import Data, Rows, as_rows
+from ..client.data import Data, as_rows
 from ..client.data.rows import spread
-from ..client.scoring import batches, labels_of, require_budget
+from ..client.scoring import require_budget
 from ..core.devices import chosen_device
 from ..core.losses import NO_LABEL
 from ..core.noise import predicted, tally
@@ -20,6 +20,7 @@ from .bounds import radius_of, schedule
 from .certificates import Certificates, Terms
 from .counting import Count
 from .quotes import Counting, reporter
+from .voters import Voters
 
 _MOST_N0 = 100_000
 
@@ -54,22 +55,23 @@ def certify(
     name, plan = noisy_input(about, input, sigma), schedule(sigma, n, alpha, radius, sequential)
     if n0 > _MOST_N0:
         raise InvalidArgument(f"n0 is {n0:,}; it only chooses the class, and may be at most {_MOST_N0:,}")
+    if checkpoint is not None and not model.is_plain_or_plugged:
+        raise InvalidArgument("a checkpoint could not tell this view from another; certify `model.using(plugin)`")
     read = as_rows(data, about, options or DataOptions())
     numbers = torch.from_numpy(spread(len(read), len(read) if rows is None else _whole(rows, "rows")))
-    ballots = Ballots(model, read, numbers, name, sigma, chosen_device(device))
-    targets, low, high = _surveyed(read, numbers, model, name)
-    units = f"those of input {name!r} as you give it, before any front-end or preprocessing: {low:g} to {high:g} here"
+    voters = Voters(read, numbers, about, name)
+    ballots = Ballots(model, voters, name, sigma, chosen_device(device))
+    span = f"{voters.low:g} to {voters.high:g} here"
+    units = f"those of input {name!r} as you give it, before any front-end or preprocessing: {span}"
     settings = float(sigma), n, n0, float(alpha), plan.radii, bool(sequential)
-    terms = Terms(about.name, about.version, _plugin(model), name, units, *settings, read.fingerprint)
+    terms = Terms(about.name, about.version, _plugin(model), name, units, *settings, voters.digest)
 
-    count = Count(len(numbers), terms, plan, seed)
+    count = Count(len(voters), terms, plan, seed)
     if checkpoint is not None and resume and Path(checkpoint).exists():
         count.restore(checkpoint)
     # A sequential run mostly needs far less than its quote, and with a checkpoint it loses nothing by running out.
     if not (sequential and checkpoint):
-        require_budget(
-            model, count.to_come, "with no checkpoint and no early stop, certifying" if sequential else "certifying"
-        )
+        require_budget(model, count.to_come, "certifying" + ", should no row stop early," * sequential)
     report = reporter(progress, ballots.quote(n0 + n, len(plan.looks)), count.to_come)
     with count.saved_at(checkpoint) as save:
         for _ in count.steps(ballots):
@@ -77,7 +79,7 @@ def certify(
             report(count.evaluations, count.to_come)
     bounds = count.bounds()
     labels, radii = count.labels.where(bounds > 0.5, NO_LABEL), radius_of(bounds, sigma).clamp(min=0)
-    return Certificates(labels, radii, numbers, count.votes, count.draws, targets, terms, count.secret)
+    return Certificates(labels, radii, numbers, count.votes, count.draws, voters.targets, terms, count.secret)
 
 
 def predict(
@@ -98,7 +100,7 @@ def predict(
     name = smoothing(about, input, sigma, n, alpha).input
     read = as_rows(data, about, (options or DataOptions()).without_labels())
     numbers, secret = torch.arange(len(read)), new_secret(seed)
-    ballots, found = Ballots(model, read, numbers, name, sigma, chosen_device(device)), []
+    ballots, found = Ballots(model, Voters(read, numbers, about, name), name, sigma, chosen_device(device)), []
     require_budget(model, (total := len(read) * n), "predicting")
     report = reporter(progress, ballots.quote(n), total)
     report(0, total)
@@ -119,16 +121,3 @@ def _whole(count: float, name: str) -> int:
     if not count >= 1 or count % 1:
         raise InvalidArgument(f"{name} is {count}; it must be a whole number, and at least 1")
     return int(count)
-
-
-def _surveyed(
-    rows: Rows, numbers: torch.Tensor, model: RemoteModel, name: str
-) -> tuple[torch.Tensor | None, float, float]:
-    """The true labels, if any, and the range of the input. A bad row is found here, before anything is spent."""
-    targets, spans = [], []
-    for _, batch in batches(rows, numbers, model.description):
-        spans.append(torch.stack(batch.inputs[name].aminmax()).double())
-        targets.append(None if batch.targets is None else labels_of(batch.targets, model.description.classes))
-    known = [labels for labels in targets if labels is not None]
-    span = torch.stack(spans)
-    return torch.cat(known) if len(known) == len(targets) else None, float(span.min()), float(span.max())

@@ -13,12 +13,12 @@ from ..core.losses import NO_LABEL
 from ..core.storage import PathLike
 from ..protos.errors import BadFile, VersionMismatch
 from .ballots import Ballots, new_secret
-from .bounds import Schedule, lower_bound
+from .bounds import Look, Schedule, lower_bound
 from .certificates import Terms
 
 FORMAT_VERSION = 1
 _SAVE_SECONDS = 30
-_LABEL, _VOTES, _LOOKS, _SETTLED = range(4)
+_LABEL, _VOTES, _DRAWN, _SETTLED = range(4)
 
 
 class Count:
@@ -27,7 +27,6 @@ class Count:
     def __init__(self, rows: int, terms: Terms, plan: Schedule, seed: int | None) -> None:
         self._terms, self._plan, self._seed = terms, plan, seed
         self.secret, self._table = new_secret(seed), torch.zeros(rows, 4, dtype=torch.int64)
-        self._spent = torch.tensor([0, *(terms.n0 + look.draws for look in plan.looks)])
         self.evaluations, self.to_come = 0, rows * (terms.n0 + terms.n)
 
     @property
@@ -40,23 +39,27 @@ class Count:
 
     @property
     def draws(self) -> torch.Tensor:
-        return self._spent[self._table[:, _LOOKS]] - self._terms.n0
+        return self._table[:, _DRAWN] - self._terms.n0
 
     def bounds(self) -> torch.Tensor:
         """Each row's, at the level of the look where it stopped."""
-        levels = torch.tensor([look.alpha for look in self._plan.looks], dtype=torch.float64)
-        return lower_bound(self.votes, self.draws, levels[self._table[:, _LOOKS] - 1].numpy())
+        levels = {look.draws: look.alpha for look in self._plan.looks}
+        return lower_bound(self.votes, self.draws, [levels[draws] for draws in self.draws.tolist()])
 
     def steps(self, ballots: Ballots) -> Iterator[None]:
         """It yields at the start, and after each request."""
         yield
-        for number in range(len(self._plan.looks)):
-            waiting = ((self._table[:, _LOOKS] == number) & (self._table[:, _SETTLED] == 0)).nonzero()[:, 0]
-            for rows in ballots.groups(waiting, int(self._spent[number + 1] - self._spent[number])):
-                before, after = self._table[rows], self._looked(ballots, rows, number)
-                self._table[rows] = after
-                self._account(before, after)
-                yield
+        for look in self._plan.looks:
+            last, drawn = self._terms.n0 + look.draws, self._table[:, _DRAWN].clone()
+            waiting = (drawn < last) & (self._table[:, _SETTLED] == 0)
+            # A run that was stopped may have left a row part of the way to this look.
+            for first in drawn[waiting].unique().tolist():
+                for rows in ballots.groups((waiting & (drawn == first)).nonzero()[:, 0], last - first):
+                    for votes in ballots.votes(self.secret, rows, first, last, self._terms.n0):
+                        before, after = self._table[rows], self._counted(self._table[rows], votes, look)
+                        self._table[rows] = after
+                        self._account(before, after)
+                        yield
 
     @contextlib.contextmanager
     def saved_at(self, path: PathLike | None) -> Iterator[Callable[[], None]]:
@@ -77,33 +80,32 @@ class Count:
 
     def restore(self, path: PathLike) -> None:
         tensors, fields = storage.read(path, "tally", FORMAT_VERSION)
-        for key, value in self._identity.items():
+        for key, value in reversed(self._identity.items()):  # other data also has other units
             if fields["terms"].get(key) != value:
                 error = VersionMismatch if key == "version" else BadFile
-                raise error(f"{path} holds votes for another {key}; use the same, or start afresh (--force)")
+                raise error(f"{path} holds votes that differ in their {key}; use the same, or start afresh (--force)")
         self._account(self._table, tensors["table"])
         self.secret, self._table = fields["secret"], tensors["table"]
 
     @property
     def _identity(self) -> dict[str, object]:
-        fields = asdict(self._terms) | {"seed": self._seed, "number of rows": len(self._table)}
+        fields = asdict(self._terms) | {"seed": self._seed}
         identity: dict[str, object] = json.loads(json.dumps(fields))
         return identity
 
-    def _looked(self, ballots: Ballots, rows: torch.Tensor, number: int) -> torch.Tensor:
-        """The first `n0` draws choose the class, in the same request as the first look, and are never counted."""
-        found, (first, last) = self._table[rows], self._spent[number : number + 2].tolist()
-        for votes in ballots.votes(self.secret, rows, first, last - first):
-            if not first:
-                found[:, _LABEL], votes, first = votes[: self._terms.n0].mode(0).values, votes[self._terms.n0 :], last
-            found[:, _VOTES] += ((votes == found[:, _LABEL]) & (votes != NO_LABEL)).sum(0)
-        found[:, _LOOKS] = number + 1
-        final = number + 1 == len(self._plan.looks)
-        found[:, _SETTLED] = final or self._plan.settled(found[:, _VOTES], self._plan.looks[number])
+    def _counted(self, found: torch.Tensor, votes: torch.Tensor, look: Look) -> torch.Tensor:
+        """The first `n0` draws choose the class, and are never counted."""
+        n0, first = self._terms.n0, int(found[0, _DRAWN])
+        found[:, _DRAWN] = drawn = first + len(votes)
+        if not first:
+            found[:, _LABEL], votes = votes[:n0].mode(0).values, votes[n0:]
+        found[:, _VOTES] += ((votes == found[:, _LABEL]) & (votes != NO_LABEL)).sum(0)
+        if drawn == n0 + look.draws:
+            found[:, _SETTLED] = look == self._plan.looks[-1] or self._plan.settled(found[:, _VOTES], look)
         return found
 
     def _account(self, before: torch.Tensor, after: torch.Tensor) -> None:
         for sign, table in ((-1, before), (1, after)):
-            spent = self._spent[table[:, _LOOKS]]
-            self.evaluations += sign * int(spent.sum())
-            self.to_come += sign * int(((self._spent[-1] - spent) * (1 - table[:, _SETTLED])).sum())
+            left = (self._terms.n0 + self._terms.n - table[:, _DRAWN]) * (1 - table[:, _SETTLED])
+            self.evaluations += sign * int(table[:, _DRAWN].sum())
+            self.to_come += sign * int(left.sum())

@@ -1,6 +1,7 @@
 """`defend`: from a model, unlabelled data and a budget to a denoiser, as a plugin."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -116,6 +117,9 @@ def defend(
 
 def _chosen(method: str | Method) -> tuple[str, Method]:
     if not isinstance(method, str):
+        for field_name in ("rows", "rate", "mu", "directions", "probes", "code"):
+            if (value := getattr(method, field_name, None)) is not None and not 0 < value < math.inf:
+                raise InvalidArgument(f"the method's {field_name} is {value}; it must be above 0")
         return next((name for name in METHODS if type(METHODS[name]) is type(method)), type(method).__name__), method
     name = "focused" if method == "auto" else method
     if name not in METHODS:

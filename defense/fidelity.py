@@ -92,8 +92,10 @@ def require_sound(name: str, module: nn.Module, sample: torch.Tensor) -> None:
     try:
         with torch.no_grad():
             shape = module.eval()(sample[:2]).shape
-    except (RuntimeError, ValueError) as error:
-        raise WrongShape(f"the denoiser fails on rows of shape {list(sample.shape[1:])}: {error}") from error
+    except (RuntimeError, ValueError, TypeError, AttributeError) as error:
+        raise WrongShape(
+            f"the denoiser must map a batch of shape {list(sample[:2].shape)} to one like it: {error}"
+        ) from error
     if shape != sample[:2].shape:
         raise WrongShape(f"the denoiser turns rows of shape {list(sample.shape[1:])} into {list(shape[1:])}")
     require_independent(FrontEnd.from_module(name, module, sample), sample)

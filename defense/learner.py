@@ -51,6 +51,8 @@ class DenoiserLearner:
         self._lessons.forget()
         if self._recipe.set_up_cost:
             self._recipe.set_up(model, self._lessons.lesson(self._split.batch(0, _CALIBRATION_ROWS), "set-up", model))
+            assert model.tag is not None
+            self.set_up_cost = len(self._split.held) + model.tag.evaluations  # what was set aside goes to steps
         self._keep()
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float | None:
@@ -100,12 +102,17 @@ class DenoiserLearner:
     def state(self) -> dict[str, torch.Tensor]:
         self._undo()
         learnt = storage.prefixed("recipe", self._recipe.state_dict())
-        return learnt | optimiser_state(self._optimiser) | {"labels": self._lessons.known}
+        return (
+            learnt
+            | optimiser_state(self._optimiser)
+            | {"labels": self._lessons.known, "set_up_cost": torch.tensor(self.set_up_cost)}
+        )
 
     def restore(self, state: Tensors) -> None:
         self._recipe.load_state_dict(storage.section("recipe", state))
         restore_optimiser(self._optimiser, state)
         self._lessons.known = state["labels"].clone()
+        self.set_up_cost = int(state["set_up_cost"])
         self._keep()
 
     def _score(self, view: RemoteModel) -> Score:

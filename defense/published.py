@@ -44,8 +44,8 @@ class ZoDS:
     def recipe(self, ground: Ground) -> Recipe:
         if self.estimator == "cge":
             return _AtOutput(InputProbing("coordinates", mu=self.mu, central=False), self.rate, ground)
-        if self.estimator != "rge" or self.directions < 1:
-            raise InvalidArgument("the estimator is rge, with at least one direction, or cge")
+        if self.estimator != "rge":
+            raise InvalidArgument(f"there is no estimator {self.estimator!r}; choose rge or cge")
         mu = self.mu / math.sqrt(ground.sample[0].numel())
         return _AtOutput(InputProbing("directions", self.directions, mu=mu, central=False), self.rate, ground)
 

@@ -10,6 +10,7 @@ import torch
 
 from ..core.description import Description, Limits, Tunable
 from ..core.losses import Loss
+from ..core.runtime import NoCuda
 from ..core.smoothable import smoothing
 from ..core.trial import agree
 from ..protos.errors import BadModel, InvalidArgument
@@ -20,7 +21,7 @@ from .general import GeneralEngine
 from .hardware import Hardware
 from .loading import tunable
 from .loading.prepare import Prepared, prepare
-from .loading.session import CPU, NoCuda
+from .loading.session import CPU
 from .offsets import OffsetCache
 from .owner_losses import offered_losses
 from .settings import ModelSettings

@@ -272,8 +272,47 @@ def test_a_stopped_run_goes_on_to_the_same_certificates_at_no_extra_cost(linear,
         (linear, x, {"n": 3000}),
         (linear.at({"w": torch.ones(3, 2)}), x, {}),
     ):
-        with pytest.raises(BadFile, match="another"):
+        with pytest.raises(BadFile, match="differ in their"):
             certify(model, rows, **settings | change)
+
+
+def test_a_slow_row_is_kept_part_of_the_way(linear, tmp_path, monkeypatch):
+    settings = {"sigma": SIGMA, "n": 1000, "seed": 0}
+    whole = certify(linear, at(0.5, 0.2), **settings)
+    monkeypatch.setattr("zoracle.defense.ballots._LONGEST_SECONDS", 1e-9)
+
+    def stop(counting):
+        if counting.evaluations == 300:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        certify(linear, at(0.5, 0.2), checkpoint=tmp_path / "votes", progress=stop, **settings)
+    found = certify(linear, at(0.5, 0.2), checkpoint=tmp_path / "votes", **settings)
+    assert torch.equal(found.radii, whole.radii) and linear.spent == 4400
+
+
+def test_votes_are_never_taken_for_those_of_other_rows_or_another_view(linear, tmp_path):
+    """A fingerprint of big data covers only a sample of it."""
+    items, settings = (
+        [(row, 1) for row in at(*[1.0] * 500)],
+        {"sigma": SIGMA, "n": 20, "checkpoint": tmp_path / "votes"},
+    )
+    certify(linear, items, **settings)
+    items[123] = (-items[123][0], 1)
+    with pytest.raises(BadFile, match="data"):
+        certify(linear, items, **settings)
+    with pytest.raises(InvalidArgument, match="view"):
+        certify(linear.behind("x", lambda x: -x), items, **settings)
+
+    class Jittered(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return torch.rand(3), 0
+
+    with pytest.raises(BadFile, match="random transforms"):
+        certify(linear, Jittered(), sigma=SIGMA, n=20)
 
 
 def test_a_reload_in_mid_run_cannot_mix_two_models_votes(tmp_path):

@@ -107,6 +107,7 @@ def test_each_failure_is_one_line_and_costs_and_overwrites_nothing(zoracle, serv
         (["defend", *given, "--out", tmp_path / "new", "--method", "best"], "focused"),
         (["predict", *given, "--out", tmp_path / "curve.png"], "--force"),
         (["predict", *given, "--n", 3], "n = 11"),
+        (["predict", *given[:-2], "--n", 300], "--sigma"),
     ]:
         status, out, error = zoracle(*arguments)
         assert (status, out, error.count("\n")) == (1, "", 1) and cause in error, arguments

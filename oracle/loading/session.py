@@ -11,14 +11,10 @@ import onnxruntime as ort
 import torch
 
 from ...core.export import LARGEST_SINGLE_FILE
-from ...core.front_end import providers
+from ...core.runtime import runtime_session
 from .graph import ONNX_DTYPES, name_of, operands, upstream
 
 CPU = torch.device("cpu")
-
-
-class NoCuda(Exception):
-    """ONNX Runtime gave a CPU session where a CUDA one was asked for."""
 
 
 class Session:
@@ -94,18 +90,10 @@ def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: boo
     options.enable_cpu_mem_arena = False
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if device.type == "cuda" and "CUDAExecutionProvider" not in ort.get_available_providers():
-        raise NoCuda("this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
     with tempfile.TemporaryDirectory() as folder:
         source: bytes | Path = Path(folder, "model.onnx")
         if size > LARGEST_SINGLE_FILE:
             onnx.save_model(proto, source, save_as_external_data=True)  # type: ignore[arg-type]
         else:
             source = proto.SerializeToString()
-        # With its fallback on, the runtime prints a failure and tries again on the CPU.
-        session = ort.InferenceSession(source, options, providers(device), enable_fallback=False)
-    if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
-        raise NoCuda(
-            "ONNX Runtime could not start its CUDA provider; it needs the CUDA and cuDNN that it was built for"
-        )
-    return session
+        return runtime_session(source, options, device)

@@ -16,11 +16,12 @@ from ...core.description import Description, Limits
 from ...core.losses import Head, class_logits
 from ...core.manifest import MARK, File, Manifest, sha256
 from ...core.private_query import ON_SIMPLEX, PrivateAnswer, PrivateDescription, PrivateQuery, centre_of
+from ...core.runtime import NoCuda
 from ...protos.errors import BadModel
 from ..hardware import Hardware
 from ..ledger import DataSets
 from ..loading.read import read
-from ..loading.session import CPU, NoCuda, Session
+from ..loading.session import CPU, Session
 from ..settings import PrivateSettings
 from . import mechanism
 from .mechanism import Floats

@@ -1,0 +1,31 @@
+"""Opening an ONNX Runtime session on the device that was asked for, and on no other."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_CUDA = "CUDAExecutionProvider"
+
+
+class NoCuda(Exception):
+    """ONNX Runtime gave a CPU session where a CUDA one was asked for."""
+
+
+def runtime_session(source: bytes | Path, options: Any, device: torch.device) -> Any:
+    import onnxruntime  # only now: a client without a front-end never needs it
+
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.type == "cuda":
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise NoCuda("this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
+        # TF32 would round far more than a probe moves.
+        cuda = {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
+        providers.insert(0, (_CUDA, {"device_id": device.index, **cuda}))
+    # With its fallback on, the runtime prints a failure and tries again on the CPU.
+    session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
+    if device.type == "cuda" and _CUDA not in session.get_providers():
+        raise NoCuda(
+            "ONNX Runtime could not start its CUDA provider; it needs the CUDA and cuDNN that it was built for"
+        )
+    return session

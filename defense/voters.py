@@ -1,0 +1,46 @@
+"""The rows that are to be certified, read once before anything is spent and held to what was read."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+
+from ..client.data import Rows
+from ..client.scoring import batches, labels_of
+from ..core.description import Description
+from ..protos.errors import BadFile
+
+
+class Voters:
+    """`numbers` are their rows of the data. `digest` covers every value of them, and `targets` are labels, if any."""
+
+    def __init__(self, rows: Rows, numbers: torch.Tensor, model: Description, name: str) -> None:
+        self._rows, self.numbers = rows, numbers
+        targets, spans, digests = [], [], []
+        for _, batch in batches(rows, numbers, model):
+            spans.append(torch.stack(batch.inputs[name].aminmax()).double())
+            targets.append(None if batch.targets is None else labels_of(batch.targets, model.classes))
+            digests += _digests(batch.inputs)
+        known = [labels for labels in targets if labels is not None]
+        self.targets = torch.cat(known) if len(known) == len(targets) else None
+        self.low, self.high = (float(end) for end in torch.stack(spans).aminmax())
+        self._digests, self.digest = digests, hashlib.sha256(b"".join(digests)).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def inputs(self, places: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Votes on two versions of a row would certify neither."""
+        inputs = self._rows.take(self.numbers[places]).inputs
+        for place, digest in zip(places.tolist(), _digests(inputs), strict=True):
+            if digest != self._digests[place]:
+                raise BadFile(
+                    f"row {int(self.numbers[place])} of {self._rows.source} is not what it was when first read; "
+                    "use data that stays as it is, with no random transforms"
+                )
+        return inputs
+
+
+def _digests(inputs: Mapping[str, torch.Tensor]) -> list[bytes]:
+    rows = torch.cat([x.reshape(len(x), -1).contiguous().view(torch.uint8) for x in inputs.values()], 1)
+    return [hashlib.sha256(row).digest()[:16] for row in rows.numpy()]

@@ -9,7 +9,7 @@ from . import charts, quadratics
 from .page import table, tag
 from .results import Results
 
-_SIGMA, _RADIUS = 0.5, 0.25
+_SIGMA, _RADIUS, _TEACHERS = 0.5, 0.25, 56
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,34 @@ def _certified_section(found: dict[str, Any]) -> Iterator[str]:
     yield table(["method", "evaluations", "certified accuracy", "evaluations of certifying"], rows)
 
 
+def _privacy(folder: Path, quick: bool, seeds: int) -> dict[str, Any]:
+    from ..distillation import DELTA, digits_task, forced, fresh_student, local_teachers
+
+    task, epsilons = digits_task(), (2.0, 8.0) if quick else (1.0, 2.0, 4.0, 8.0, 16.0)
+    with local_teachers(task, teachers=_TEACHERS) as (model, _):
+        students = (fresh_student(model, task, e, method=forced(_TEACHERS, e, task.classes)) for e in epsilons)
+        scores = [student.accuracy.overall for student in students]
+        twin = fresh_student(model, task, 0).accuracy.overall
+    return {"epsilons": epsilons, "students": scores, "twin": twin, "delta": DELTA}
+
+
+def _privacy_section(found: dict[str, Any]) -> Iterator[str]:
+    epsilons, students = found["epsilons"], found["students"]
+    lines = {"student": (epsilons, students), "with no teacher": (epsilons, [found["twin"]] * len(epsilons))}
+    yield tag("h2", "Student accuracy against ε")
+    yield tag(
+        "p",
+        f"A CNN with one label for each digit is distilled from {_TEACHERS} teachers, at δ = {found['delta']:g}. They are "
+        "trained here, on bundled digits, so no hosted model's privacy is spent. One run each, under fresh noise.",
+    )
+    yield charts.line_chart([("ε", "test accuracy", lines)], percent=True)
+    rows = [
+        [f"{epsilon:g}", f"{score:.1%}"]
+        for epsilon, score in zip([0, *epsilons], [found["twin"], *students], strict=True)
+    ]
+    yield table(["ε", "test accuracy"], rows)
+
+
 def _lines(runs: list[dict[str, Any]], x: str) -> dict[str, tuple[list[float], list[float]]]:
     own = {run["method"]: [other for other in runs if other["method"] == run["method"]] for run in runs}
     return {method: ([run[x] for run in each], [run["accuracy"] for run in each]) for method, each in own.items()}
@@ -75,4 +103,5 @@ def _lines(runs: list[dict[str, Any]], x: str) -> dict[str, tuple[list[float], l
 STUDIES = {
     "quadratics": Study(lambda folder, quick, seeds: quadratics.measure(quick, seeds), quadratics.section),
     "certified": Study(_certified, _certified_section),
+    "privacy": Study(_privacy, _privacy_section),
 }

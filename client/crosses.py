@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-_TEST_SIDE = 6
+_TRIAL_SIDES = 4, 12  # along the shorter side of a matrix, and along the longer
 _ROUNDING = 1e-3  # of the largest slope in a line
 _MEMORY = 0.9
 
@@ -65,7 +65,8 @@ def worth_testing(shape: torch.Size) -> bool:
 
 def trial_block(shape: torch.Size, random: np.random.Generator) -> torch.Tensor:
     """The flat indices of a small block, in its own shape."""
-    rows, columns = (random.choice(side, min(side, _TEST_SIDE), replace=False) for side in shape)
+    counts = _TRIAL_SIDES if shape[0] <= shape[1] else _TRIAL_SIDES[::-1]
+    rows, columns = (random.choice(n, min(n, count), replace=False) for n, count in zip(shape, counts, strict=True))
     return torch.from_numpy(rows[:, None] * shape[1] + columns)
 
 

@@ -84,8 +84,8 @@ def _privacy_section(found: dict[str, Any]) -> Iterator[str]:
     yield tag("h2", "Student accuracy against ε")
     yield tag(
         "p",
-        f"A CNN with one label for each digit is distilled from {_TEACHERS} teachers, at δ = {found['delta']:g}. They are "
-        "trained here, on bundled digits, so no hosted model's privacy is spent. One run each, under fresh noise.",
+        f"A CNN with one label for each digit is distilled from {_TEACHERS} teachers, at δ = {found['delta']:g}. They "
+        "are trained here, on bundled digits, so no hosted model's privacy is spent. One run each, under fresh noise.",
     )
     yield charts.line_chart([("ε", "test accuracy", lines)], percent=True)
     rows = [

@@ -1,6 +1,7 @@
 """The default method."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,23 +22,24 @@ from ..training.learner import Tensors
 from .calibrating import Calibrating, packed, taken, unpacked
 from .coordinates import USUAL_BUDGET, augmented
 from .front_space import space_for
-from .layout import layout, rows_by_loss
+from .layout import layout, rows_by_loss, step_size
 from .spaces import across, coordinate_mu, row_losses
 from .stepping import Stepper
 
 # Under these losses, a row's gradient shrinks with its loss.
 _WEIGHABLE = ("cross_entropy", "kl", "mse", "binary_cross_entropy")
 _TRIAL_ROWS, _TRIAL_SHARE = 4, 0.03
-# Fitted on small networks and ResNet-20: the best rate grows as the root of the calibration's reach.
-_RATE, _LARGEST_RATE, _BLIND_RATE = 0.05, 0.2, 0.03
+_SMOOTH_MU = 1e-3
 
 
 @dataclass(frozen=True)
 class CrossAdam:
     """Adam on coordinates that are redrawn every step, with its μ and its step size from the calibration.
 
-    Dense layers are probed in `crosses`. The `rows` of a step are drawn by their loss, from `pool` times as many. A
-    noisy oracle gets two-sided probes along directions. `rate` is the step size as a share of each tensor's RMS.
+    Dense layers are probed in `crosses`. The `rows` of a step are drawn by their loss, from `pool` times as many. The
+    other tensors get directions where the budget is small, and two-sided ones where the oracle is noisy. `rate` is the
+    step size as a share of each tensor's RMS, and `mu` the size of a coordinate's probe.
+
     With a `front`, as in `FrontEndMethod`, or with nothing tunable, it probes the parameters of a front-end.
     """
 
@@ -90,28 +92,29 @@ class _CrossAdam(Stepper):
         return blocks
 
     def _arrange(self) -> None:
-        method, found = self._method, self.calibration
-        most = self.sizes | {name: sum(map(len, lines)) - 1 for name, lines in self._liveness.items()}
+        method, found, space = self._method, self.calibration, self.space
+        crosses = {name: sum(map(len, lines)) - 1 for name, lines in self._liveness.items()}
         self._layout = layout(
-            self.setting, self._budget, self.sizes, most, self._pool, 1 + self._noisy, method.rows, method.probes
+            self.setting, self._budget, self.sizes, crosses, self._noisy, self._pool, method.rows, method.probes
         )
         self.rows, self.step_cost = self._layout.pool, self._layout.cost
-        steps = self._budget / self.step_cost
-        reach = _RATE * math.sqrt(found.reach) * (200 / max(steps, 50)) ** 0.25 if found else _BLIND_RATE
-        self.rate = method.rate or min(_LARGEST_RATE, reach)
-        self.mu, size = method.mu or coordinate_mu(self.space), sum(self.sizes.values())
-        # A direction moves the loss √d times as far as a coordinate does, so it stands clear of noise sooner.
-        self._directions = self._noisy and self._layout.probes < size
-        if found and self._noisy and not method.mu:
-            along_one = min(0.5, found.clear_mu * math.sqrt(size)) * min(self.space.scales.values())
-            self.mu = found.clear_mu if self._directions else min(along_one, self.space.largest_mu)
+        self.rate = method.rate or step_size(found, self._budget, self._layout)
+        # That of a direction is a share of each tensor's scale; that of a coordinate is in its own units.
+        along_one, along_all = coordinate_mu(space), _SMOOTH_MU
+        if found and self._noisy:
+            along_all = found.clear_mu
+            along_one = min(0.5, along_all * math.sqrt(self._layout.whole)) * min(space.scales.values())
+        self._coordinate_mu = method.mu or min(along_one, space.largest_mu)
+        self._direction_mu = min(along_all, 0.99 * space.largest_mu / max(space.scales.values()))
+        self.mu = self._coordinate_mu if self._layout.counts else self._direction_mu
 
     def set_up(self, model: RemoteModel, before: Score) -> None:
         found, cost = self._calibrating.run(model, self.space.gauge)
         crossed = []
         if self._trials and (found is None or found.smooth):
             probes = WeightCoordinates({name: block.flatten() for name, block in self._trials.items()})
-            _, sides = self.space.differences(model, self.setting.sample(_TRIAL_ROWS), probes, self.mu, False, True)
+            sample = self.setting.sample(_TRIAL_ROWS)
+            _, sides = self.space.differences(model, sample, probes, self._coordinate_mu, False, True)
             blocks = probes.by_tensor(sides[:, 0])
             crossed = [n for n, x in blocks.items() if are_outer_products(x.unflatten(0, self._trials[n].shape))]
             cost += self._trial_cost
@@ -129,35 +132,40 @@ class _CrossAdam(Stepper):
             require_finite(float(pooled.mean()), pooled)
             chosen, weights = rows_by_loss(pooled, rows, random)
             batch = taken(batch, chosen)
-        probes, crosses = self._probes(step, random)
-        per_row = pooled is not None or bool(crosses)
-        losses, sides = self.space.differences(model, batch, probes, self.mu, self._noisy, per_row)
-        require_finite(loss := float((losses if pooled is None else pooled).mean()), sides)
+        self._crosses: dict[str, tuple[Cross, torch.Tensor]] = {}
 
-        slopes = across(sides).double() / (self.mu * (1 + self._noisy))
-        fill_gradients(self.space.parameters, probes, slopes @ weights if per_row else slopes[:, 0])
-        parts = probes.by_tensor(slopes) if isinstance(probes, WeightCoordinates) else {}
-        self._crosses = {name: (cross, parts[name]) for name, cross in crosses.items()}
-        for name, cross in crosses.items():
-            gradient = self.space.parameters[name].grad
-            assert gradient is not None
-            gradient[cross.rows[:, None], cross.columns] = cross.block(parts[name], weights).to(gradient)
-        return loss
+        def slopes(probes: WeightProbes, mu: float, names: Iterable[str]) -> tuple[torch.Tensor, torch.Tensor]:
+            """It fills the gradients of the named tensors. Without a pool or crosses, the rows' mean is enough."""
+            per_row = pooled is not None or bool(self._liveness)
+            losses, sides = self.space.differences(model, batch, probes, mu, self._noisy, per_row)
+            require_finite(float(losses.mean()), sides)
+            found, parameters = across(sides).double() / (mu * (1 + self._noisy)), self.space.parameters
+            fill_gradients({n: parameters[n] for n in names}, probes, found @ weights if per_row else found[:, 0])
+            return losses, found
 
-    def _probes(self, step: int, random: np.random.Generator) -> tuple[WeightProbes, dict[str, Cross]]:
-        if self._directions:
-            return WeightDirections(step_seeds(self.setting.seed, step, self._layout.probes), self.space.scales), {}
-        counts = self._layout.counts
-        crosses = {
-            n: Cross.draw(self._liveness[n], counts[n], random) for n in counts if n in self._liveness and counts[n] > 2
-        }
-        drawn = {
-            name: crosses[name].indices
-            if name in crosses
-            else torch.from_numpy(np.sort(random.choice(self.sizes[name], count, replace=False)))
-            for name, count in counts.items()
-        }
-        return WeightCoordinates(drawn), crosses
+        if count := self._layout.directions:
+            scales = {name: scale for name, scale in self.space.scales.items() if name not in self._layout.counts}
+            directions = WeightDirections(step_seeds(self.setting.seed, step, count), scales)
+            losses, _ = slopes(directions, self._direction_mu, scales)
+        if self._layout.counts:
+            coordinates, crosses = self._coordinates(random)
+            losses, found = slopes(coordinates, self._coordinate_mu, coordinates.indices)
+            parts = coordinates.by_tensor(found)
+            for name, cross in crosses.items():
+                gradient, self._crosses[name] = self.space.parameters[name].grad, (cross, parts[name])
+                assert gradient is not None
+                gradient[cross.rows[:, None], cross.columns] = cross.block(parts[name], weights).to(gradient)
+        return float((losses if pooled is None else pooled).mean())
+
+    def _coordinates(self, random: np.random.Generator) -> tuple[WeightCoordinates, dict[str, Cross]]:
+        indices, crosses = {}, {}
+        for name, count in self._layout.counts.items():
+            if name in self._liveness and count > 2:
+                crosses[name] = Cross.draw(self._liveness[name], count, random)
+                indices[name] = crosses[name].indices
+            else:
+                indices[name] = torch.from_numpy(np.sort(random.choice(self.sizes[name], count, replace=False)))
+        return WeightCoordinates(indices), crosses
 
     def update(self, step: int, steps: int) -> None:
         for name, (cross, slopes) in self._crosses.items():

@@ -66,7 +66,7 @@ class _Autograd:
             labels=losses.labels(scores).cpu() if query.want_labels else None,
             losses=found.detach().cpu() if query.want_losses and found is not None else None,
             outputs=head.outputs(scores).cpu() if query.want_outputs else None,
-            differences=differences,
+            differences=None if differences is None else differences.float(),
         )
 
     def _pass(self, query: Query, inputs: Tensors, offset: Tensors) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -1,0 +1,41 @@
+"""Checkpoints that the first release wrote go on as they would have there.
+
+Each sample is `tune(model, DATA, budget=..., method=..., checkpoint=...)` of that release, stopped after three steps;
+`ends.json` has the evaluations and the last held-out loss of its unbroken run.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import served, write_graph
+
+from zoracle.client import DeepZero, tune
+
+SAMPLES = Path(__file__).with_name("samples") / "released"
+X = np.sin(np.arange(200 * 12, dtype=np.float64) ** 2).round(3).astype(np.float32).reshape(200, 12)
+DATA = X, X[:, :3].argmax(1)
+RUNS = {
+    "auto": ("auto", "*", 4_000),
+    "mezo": ("mezo", "*", 1_500),
+    "deepzero": (DeepZero(rows=16, grasp_directions=2), "*", 2_000),
+    "front-end": ("auto", (), 5_000),
+}
+
+
+def model_file(folder):
+    weight = np.cos(np.arange(36.0)).round(2).astype(np.float32).reshape(12, 3)
+    return write_graph(folder / "m.onnx", "g (float[N, 12] x) => (float[N, 3] y) { y = MatMul(x, w) }", {"w": weight})
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_it_ends_where_the_release_did(name, tmp_path):
+    method, tunable, budget = RUNS[name]
+    checkpoint = shutil.copy(SAMPLES / f"{name}.checkpoint", tmp_path)
+    with served(model_file(tmp_path), tunable=tunable) as model:
+        tuned = tune(model, DATA, budget=budget, method=method, checkpoint=checkpoint)
+        assert tuned.status == "finished" and model.spent == tuned.evaluations - tuned.history[3].evaluations
+    ends = json.loads((SAMPLES / "ends.json").read_text())
+    assert [tuned.evaluations, tuned.history[-1].held_out_loss] == pytest.approx(ends[name], rel=1e-4)

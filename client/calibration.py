@@ -87,7 +87,7 @@ def calibrate(gauge: Gauge, *, batches: int = 32, largest_mu: float = math.inf, 
 
     for size in _STEP_SCALES:
         mu = min(size, ladder[-1])
-        if smooth or gauge(0, seeds, mu)[1].sum(1).abs().mean() > _CLEAR * noise:
+        if smooth or gauge(0, seeds, mu)[1].sum(1).mean().abs() > 2 * _CLEAR * noise:
             break
     found = [gauge(batch, step_seeds(seed, -2 - batch, _DIRECTIONS), mu) for batch in range(batches)]
     curvatures = torch.stack([sides.double().sum(1) for _, sides in found]) / mu**2
@@ -103,11 +103,14 @@ def _noise(rungs: Iterator[tuple[float, torch.Tensor]]) -> tuple[float, float]:
     A central difference at 2μ is twice that at μ, but for terms in μ³ and √10 times the noise.
     """
     clarity: dict[tuple[float, float], float] = {}
+    residuals: list[torch.Tensor] = []
     for (mu, near), (larger, far) in itertools.pairwise(rungs):
         if not far.isfinite().all():
             break
         if larger == 2 * mu and far.any():
-            noise = _rms((far - 2 * near).diff(dim=1)) / math.sqrt(10)
+            residuals.append((far - 2 * near).diff(dim=1))
+            # The rungs below help: by itself, the first to seem clear is often one whose noise was low by chance.
+            noise = max(_rms(residuals[-1]), _rms(torch.cat(residuals[-3:]))) / math.sqrt(10)
             clarity[noise, larger] = _rms(far) / noise if noise else math.inf
             if clarity[noise, larger] >= _CLEAR:
                 break

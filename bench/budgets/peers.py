@@ -1,6 +1,7 @@
 """Optimisers from other libraries, in the form that `AskTell` takes. They need the extra `peers`."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,12 +42,14 @@ class Nevergrad:
         self._wizard = nevergrad.optimizers.NGOpt(space, budget=problem.losses, num_workers=_POINTS)
 
     def ask(self) -> list[Vector]:
-        self._asked = [self._wizard.ask() for _ in range(_POINTS)]
+        with warnings.catch_warnings(action="ignore"):  # of the internals of the algorithms that it picks
+            self._asked = [self._wizard.ask() for _ in range(_POINTS)]
         return [candidate.value for candidate in self._asked]
 
     def tell(self, points: Sequence[Vector], losses: list[float]) -> None:
-        for candidate, loss in zip(self._asked, losses, strict=True):
-            self._wizard.tell(candidate, loss)
+        with warnings.catch_warnings(action="ignore"):
+            for candidate, loss in zip(self._asked, losses, strict=True):
+                self._wizard.tell(candidate, loss)
 
     def recommend(self) -> Vector:
         return np.array(self._wizard.recommend().value)

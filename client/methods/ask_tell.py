@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ...core.plugin import Plugin
+from ...protos.errors import NotFinite
 from ..data import Batch
-from ..estimators import require_finite
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting
@@ -20,6 +20,7 @@ from .front_space import space_for
 from .spaces import row_losses
 
 Vector = npt.NDArray[np.floating[Any]]
+_WORST = 1e12
 
 
 class Optimiser(Protocol):
@@ -75,10 +76,16 @@ class _AskTell:
         """The optimiser makes no queries of its own."""
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
-        losses = torch.stack([row_losses(self._at(point, model), batch, self._loss).mean() for point in self._points])
-        require_finite(float(losses.mean()), losses)
-        self._losses: list[float] = losses.tolist()
-        return float(losses.median())
+        self._losses = [self._loss_at(point, model, batch) for point in self._points]
+        return float(np.median(self._losses))
+
+    def _loss_at(self, point: Vector, model: RemoteModel, batch: Batch) -> float:
+        """A point that overflows is only a bad one: some optimisers try wild points on purpose."""
+        try:
+            loss = float(row_losses(self._at(point, model), batch, self._loss).mean())
+        except NotFinite:
+            return _WORST
+        return loss if loss < _WORST else _WORST
 
     def update(self, step: int, steps: int) -> None:
         self._tell(self._losses)

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 _CSS = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 1150px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 1400px; margin: 2em auto; padding: 0 1em }
 h2 { margin-top: 2em; border-bottom: 1px solid #ddd }
 p { max-width: 80ch }
 svg { max-width: 100%; height: auto }
 .table { overflow-x: auto }
-table { border-collapse: collapse; margin: 1em 0; font-size: 13.5px; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .7em; text-align: right; border-bottom: 1px solid #e6e6e6 }
+table { border-collapse: collapse; margin: 1em 0; font-size: 13px; font-variant-numeric: tabular-nums }
+th, td { padding: .25em .55em; text-align: right; border-bottom: 1px solid #e6e6e6 }
 th { vertical-align: bottom; border-bottom-color: #888 }
 td { white-space: nowrap }
 td[colspan] { white-space: normal; color: #666 }

@@ -76,8 +76,8 @@ def _task(results: Results, summary: Summary) -> Iterator[str]:
     if any(cell.final for cell in summary.cells):
         yield charts.task_chart(groups, order, {metric: target.value for metric, target in summary.targets.items()})
     shown = list(summary.targets)
-    heads = ["method", "budget", "seeds", *shown, *(f"evaluations to target {metric}" for metric in shown)]
-    heads += ["evaluations", "scoring", "seconds", "MB sent", "tuned to", "evaluations of tuning"]
+    heads = ["method", "budget", "seeds", *shown, *(f"to target {metric}" for metric in shown)]
+    heads += ["evaluations", "scoring", "seconds", "MB sent", "settings", "spent on tuning"]
     cells = sorted(summary.cells, key=lambda c: (-c.budget, c.final["loss"].mean if c.final else math.inf))
     yield table(heads, [_row(cell, shown, summary) for cell in cells], bold="default")
 

@@ -36,9 +36,9 @@ def _certified(folder: Path, quick: bool, seeds: int) -> dict[str, Any]:
     file, ((train, _), test) = folder / "digits.onnx", digits()
     if not file.exists():
         digits_classifier(file)
-    training = {"free_steps": 60} if quick else {}
+    training = {"free_steps": 150} if quick else {}
     certifying = {
-        "n": 100 if quick else 1000,
+        "n": 500 if quick else 1000,
         "radius": [0, _RADIUS],
         "sequential": True,
         "rows": 100 if quick else 360,

@@ -53,4 +53,5 @@ def _summary(trained: "Trained") -> dict[str, Any]:
         "loss_after": best and best.held_out_loss,
         "steps": max(0, len(trained.history) - 1),
         "evaluations": trained.evaluations,
+        "retreats": trained.retreats,
     }

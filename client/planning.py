@@ -12,7 +12,7 @@ from .calibration import eigenvalue_passes, top_eigenvalue
 from .data import Data, DataOptions
 from .methods import Method
 from .methods.calibrating import Calibrating
-from .methods.spaces import weight_gauge
+from .methods.spaces import dimension, weight_gauge
 from .model import RemoteModel
 from .training import Progress, Run
 from .training.resuming import checked_start, started
@@ -20,7 +20,7 @@ from .tuning import Job
 
 _FEWEST_STEPS, _MOST_STEPS = 4, 25
 _SKETCH_ROWS, _SKETCH_SHARE, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 16, 0.03, 8, 24
-_SMALLEST_CALIBRATED = 20_000  # as a budget, for a method that makes no calibration of its own
+_LEAST_BUDGET = 80_000  # the calibration is at least that of a run of this size
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def plan(
     run, spent = started(job.start, model, budget, None, False), model.spent
     first, learner = run.plan, run.learner
     steps = min(first.steps, max(_FEWEST_STEPS, min(_MOST_STEPS, first.steps // 40)))
-    calibrating = Calibrating(job.setting(run.first_budget)[0], max(first.evaluations, 4 * _SMALLEST_CALIBRATED))
+    calibrating = Calibrating(job.setting(run.first_budget)[0], max(first.evaluations, _LEAST_BUDGET))
     rows = max(calibrating.rows, _SKETCH_ROWS)
     directions = int(np.clip((_SKETCH_SHARE * first.evaluations / rows) ** 0.5, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS))
     calibrates = hasattr(learner, "calibration") and learner.set_up_cost >= calibrating.cost
@@ -89,16 +89,11 @@ def plan(
     found = (getattr(learner, "calibration", None) if calibrates else None) or calibrating.run(model, gauge_of)[0]
     assert found is not None
     top = top_eigenvalue(gauge_of(model, job.loss, calibrating.batches(rows)), found, directions=directions, seed=seed)
-    sizes = (
-        [x.numel() for x in space.parameters.values()]
-        if space
-        else [t.size for t in model.description.tunable.values()]
-    )
-    final = run.plan
+    final, size = run.plan, dimension(model.description, space)
     return Forecast(
         *(final.method, getattr(learner, "mu", None), getattr(learner, "rate", None), final.steps, final.evaluations),
-        *(seconds, final.step_cost / step_seconds, sum(sizes)),
-        effective_dimension=min(sum(sizes), max(1.0, found.trace / top)) if min(found.trace, top) > 0 else None,
+        *(seconds, final.step_cost / step_seconds, size),
+        effective_dimension=min(size, max(1.0, found.trace / top)) if min(found.trace, top) > 0 else None,
         trace=found.trace,
         trace_error=found.trace_error,
         top_eigenvalue=top,
@@ -123,8 +118,11 @@ def _timed(run: Run, steps: int) -> tuple[float, float]:
             raise KeyboardInterrupt
         raise (NotFinite if status == "diverged" else ZoracleError)(f"the first steps ended as {status}: {reason}")
     marks, plan = [point.seconds for point in run.history], run.plan
-    # The first step comes with the set-up, and warms the oracle up.
-    step = (marks[-1] - marks[1]) / (steps - 1) if steps > 1 else marks[1] - marks[0]
+    # The first step comes with the set-up, and warms the oracle up. The time of a check goes to the step after it.
+    stepping = [
+        b - a for a, b, after in zip(marks[1:], marks[2:], run.history[1:], strict=False) if after.held_out_loss is None
+    ]
+    step = float(np.mean(stepping or [(marks[-1] - marks[0]) / steps]))
     began = time.monotonic()
     run.learner.plugin(run.learner.values())
     seconds = marks[1] + (plan.steps - 1) * step + plan.checks * marks[0] + time.monotonic() - began

@@ -11,7 +11,7 @@ from ...client import Progress
 from ...client.methods import Method, choose_method
 from ...client.methods.calibrating import Calibrating
 from ...client.methods.front_space import space_for
-from ...client.methods.spaces import weight_gauge
+from ...client.methods.spaces import dimension, weight_gauge
 from ...client.training.resuming import started
 from ...client.tuning import Job, described
 from ...protos.errors import BadFile, BudgetExhausted, InvalidArgument, Unreachable
@@ -118,16 +118,13 @@ class _Bench:
             ).setting(None)
             space = None if about.tunable else space_for(setting, None)
             found, _ = Calibrating(setting, _CALIBRATION_BUDGET).run(task.model, space.gauge if space else weight_gauge)
-            sizes = (
-                [x.numel() for x in space.parameters.values()] if space else [t.size for t in about.tunable.values()]
-            )
             self._results.tasks[task.name] = {
                 "about": task.about,
                 "fingerprint": task.fingerprint,
                 "simulated": self._simulated,
                 "device": about.device,
                 "loss": task.loss,
-                "dimension": sum(sizes),
+                "dimension": dimension(about, space),
                 "rows": [len(task.train), len(task.validation), len(task.test)],
                 "noisy_mu": None if found is None or found.smooth else found.clear_mu,
             }

@@ -57,6 +57,11 @@ def tunable_sizes(model: Description) -> dict[str, int]:
     return {name: tensor.size for name, tensor in model.tunable.items()}
 
 
+def dimension(model: Description, space: Space | None) -> int:
+    """The values to learn. A method that keeps its offset as seeds has no space."""
+    return sum(x.numel() for x in space.parameters.values()) if space else sum(tunable_sizes(model).values())
+
+
 def coordinate_mu(space: Space) -> float:
     """For a smooth loss. Small weights meet large inputs, so a probe must stay well below them."""
     matrices = [space.scales[name] for name, parameter in space.parameters.items() if parameter.ndim > 1]

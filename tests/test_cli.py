@@ -38,7 +38,7 @@ def test_the_demo_learns_the_digits():
 def test_serve_tune_with_ctrl_c_eval_and_apply(zoracle, net_file, files, tmp_path):
     plugin, baked = tmp_path / "digits.plugin", tmp_path / "baked.onnx"
     with serve_process(net_file, "--tunable", "*", "--budget", 10**6) as (_, address):
-        arguments = ["tune", address, "--data", files[0], "--out", plugin, "--budget", 400_000, "--json"]
+        arguments = ["tune", address, "--data", files[0], "--out", plugin, "--budget", 100_000, "--json"]
         with subprocess.Popen([ZORACLE, *map(str, arguments)], stdout=-1, stderr=-1, text=True) as first:
             cost, time, step = (first.stderr.readline() for _ in range(3))
             assert "evaluations" in cost and "step 0/" in time and " left" in time and "step 1/" in step

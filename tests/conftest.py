@@ -16,6 +16,11 @@ pytest_plugins = ["services"]
 # A test that loses its server for good should not wait a minute for it.
 os.environ["ZORACLE_PATIENCE"] = "1"
 
+# Workers that each took every core would spin against one another, and so would the servers that they start.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
 # A shell starts background jobs with Ctrl-C ignored, and the tests and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

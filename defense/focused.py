@@ -47,7 +47,7 @@ class Focused:
 
 
 class _Focused(Recipe):
-    draws, set_up_cost = 2, CALIBRATION_EVALUATIONS
+    draws = 2
     free_error: torch.Tensor
     log_weight: torch.Tensor
     mu: torch.Tensor  # with whether it is central; 0 until it is calibrated
@@ -58,6 +58,7 @@ class _Focused(Recipe):
         self._method, self._ground, self.rate = method, ground, method.rate
         channels = ground.frame.inward(ground.sample).shape[1] if ground.frame.layout else math.inf
         self._asked = method.probing or InputProbing(count=int(min(_FREQUENCIES * channels, InputProbing.count)))
+        self.set_up_cost = CALIBRATION_EVALUATIONS if self._asked.mu is None else 0
         self.register_buffer("free_error", torch.zeros(()))
         self.register_buffer("log_weight", torch.zeros(()))
         self.register_buffer("mu", torch.zeros(2, dtype=torch.float64))

@@ -162,8 +162,7 @@ class RemoteModel:
 
     def ask(self, query: Query) -> Answer:
         """Any query, at this view's offset and behind its front-ends."""
-        if isinstance(self.backend, Teachers):
-            raise self.backend.refusal()
+        self.require_clear()
         query = checked(replace(query, offset=self.offset), self.description)
         meter, cost = self.backend.meter, query.evaluations
         if (isinstance(query.probes, InputProbes) or query.noise is not None) and self.sends_passes:
@@ -180,6 +179,11 @@ class RemoteModel:
             return self.backend.ask(query, (self.tag or Tag(secrets.token_hex(12))).request_id(cost))
         finally:
             meter.release(cost)
+
+    def require_clear(self) -> None:
+        """A private model gives no loss, label or vote."""
+        if isinstance(self.backend, Teachers):
+            raise self.backend.refusal()
 
     def fronted(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """What this view's front-ends make of a batch."""

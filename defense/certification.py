@@ -51,6 +51,7 @@ def certify(
     only so many, evenly spaced. The noise is fresh unless a `seed` is given. A local denoiser runs on `device`. With a
     `checkpoint`, a run that was stopped goes on from the votes that it has, unless `resume` is false.
     """
+    model.require_clear()
     about, n, n0 = model.description, _whole(n, "n"), _whole(n0, "n0")
     name, plan = noisy_input(about, input, sigma), schedule(sigma, n, alpha, radius, sequential)
     if n0 > _MOST_N0:
@@ -96,6 +97,7 @@ def predict(
     progress: Callable[[Counting], None] | None = None,
 ) -> torch.Tensor:
     """The smoothed model's label for each row, from `n` draws; −1 abstains. Any other is wrong with chance `alpha`."""
+    model.require_clear()
     about, n = model.description, _whole(n, "n")
     name = smoothing(about, input, sigma, n, alpha).input
     read = as_rows(data, about, (options or DataOptions()).without_labels())

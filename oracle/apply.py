@@ -39,6 +39,8 @@ def apply(
     yields shuffled batches of inputs.
     """
     models = read_settings(source, options).models
+    if not models:
+        raise UnknownModel(f"{source} has only private models, which take no plugin")
     if (model or len(models) > 1) and model not in models:
         raise UnknownModel(f"choose the model to apply the plugin to: one of {', '.join(models)}")
     settings = models[model] if model else next(iter(models.values()))

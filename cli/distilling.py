@@ -87,10 +87,10 @@ def distill(
     with replacing(report) as partial:
         partial.write_text(json.dumps({"format": 1} | fields, indent=1) + "\n", "utf-8")
     by_class = {f"  {name}": score for name, score in made.accuracy.by_class.items() if score is not None}
-    plain = {name: value for name, value in fields.items() if not name.startswith("accuracy")}
+    plain = {name: value for name, value in fields.items() if not name.startswith(("accuracy", "notes"))}
     output.result(fields, as_json, output.table(plain | {"accuracy": made.accuracy.overall} | by_class))
-    if made.accuracy.overall is None:
-        output.say("too few rows have labels to spare any for the report; give --held-out for an accuracy")
+    for note in made.notes:
+        output.say(f"note: {note}")
 
 
 def module_from(where: str, seed: int, required: bool = False) -> Any:

@@ -23,8 +23,8 @@ Out = Annotated[Path, typer.Option(metavar="FOLDER", help="For the teachers, the
 Replace = Annotated[bool, typer.Option("--force", help="Replace the teachers in --out. Its oracle.toml stays.")]
 _LEDGER = "privacy.ledger"
 _SUBJECTS = (
-    "Whose each sensitive row is: the name of a column or array in it, a .npy or .txt file of ids, or 'each-row' to "
-    "declare that every row is a different person."
+    "Whose each sensitive row is: the name of a column or array in it, a .npy or .txt file of ids, 'name:REGEX' for "
+    "an id in each image's file name, or 'each-row' to declare that every row is a different person."
 )
 _BROUGHT: options.Group = {
     "output": (str, "The output that holds the classes' scores, if there are several."),

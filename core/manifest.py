@@ -118,12 +118,16 @@ class Folder:
         save(model, path := self.path / self.version / f"{name}.onnx")
         return File(path=f"{self.version}/{path.name}", sha256=sha256(path))
 
+    def in_force(self) -> str | None:
+        """The version that the folder's manifest names."""
+        with contextlib.suppress(BadModel):
+            return Manifest.read(self.path / MANIFEST).version
+        return None
+
     def publish(self, **fields: Any) -> Path:
         """Write the manifest and, unless the owner has one, a config. Returns the config's path."""
         manifest, config = self.path / MANIFEST, self.path / CONFIG
-        old = None
-        with contextlib.suppress(BadModel):
-            old = Manifest.read(manifest).version
+        old = self.in_force()
         if not config.exists():
             name, ledger = (json.dumps(text, ensure_ascii=False) for text in (self.data_set.name, self.data_set.ledger))
             with replacing(config) as partial:
@@ -152,7 +156,8 @@ def teachers_folder(out: PathLike, data_set: DataSet, force: bool) -> Iterator[F
     try:
         yield folder
     except BaseException:
-        shutil.rmtree(folder.path / folder.version, ignore_errors=True)
+        if folder.in_force() != folder.version:
+            shutil.rmtree(folder.path / folder.version, ignore_errors=True)
         with contextlib.suppress(OSError):
             folder.path.rmdir()
         raise

@@ -17,7 +17,7 @@ from zoracle.client.distilling import beliefs, selection
 from zoracle.client.private import Teachers
 from zoracle.core.privacy import mu_of, onto_simplex
 from zoracle.core.private_query import PrivateAnswer
-from zoracle.oracle import serve
+from zoracle.oracle import bring_teachers, create_data_set, serve
 from zoracle.protos import errors
 
 TRUE = np.eye(4, 3, dtype=np.float32) * 2
@@ -125,7 +125,7 @@ def test_a_crash_never_costs_privacy_twice(tmp_path, monkeypatch, moment):
         ({"trunk": nn.Linear(5, 5)}, errors.InvalidArgument, "trunk fails"),
         ({"answers": "no/such/folder"}, errors.BadFile, "cannot write"),
         ({"held_out": TEST[0]}, errors.InvalidArgument, "no labels"),
-        ({"data": TEST}, errors.NoSignal, "every public row has a label"),
+        ({"method": Propagate(invented=5)}, errors.InvalidArgument, "only images"),
         ({"data": (POOL[0], POOL[1] - 1)}, errors.WrongLabel, "label -2"),
     ],
 )
@@ -138,6 +138,33 @@ def test_a_run_that_cannot_work_spends_nothing(shared, settings, error, message)
 
 def test_a_pool_with_no_label_at_all_is_enough(shared):
     assert quick(shared[0], 12.0, data=POOL[0]).accuracy.overall > 0.85
+
+
+def test_where_every_row_has_a_label_only_rona_spends_privacy(shared):
+    (model, data_set, auxiliary), before = shared, spent(shared[1])
+    plain = quick(model, data=blobs(150, 3), held_out=None)
+    assert spent(data_set) == before and plain.epsilon == 0 and "no teacher was asked" in plain.notes[0]
+    assert plain.accuracy.rows == 15 and plain.accuracy.overall > 0.8
+    assert quick(model, data=blobs(30, 3), method="rona", auxiliary=auxiliary).epsilon == 8
+
+
+def test_invented_images_teach_a_class_that_no_public_row_has(tmp_path):
+    """Public images are bright at the left or at the right. The class that they lack is bright at both."""
+
+    def images(y, seed):
+        sides = torch.tensor([[1.0, 0], [0, 1], [1, 1]])[y].repeat_interleave(4, 1)
+        return sides[:, None, None] + 0.1 * torch.randn(len(y), 1, 8, 8, generator=torch.Generator().manual_seed(seed))
+
+    biases = [np.float32([0, 0, -0.6 + k / 1e3]) for k in range(8)]
+    graph = "g (float[n, 1, 8, 8] x) => (float[n, 3] y) { f = Flatten(x)\n y = Gemm(f, w, b) }"
+    w = np.tile(np.repeat([[1, 0, 1], [0, 1, 1]], 4, 0), (8, 1)).astype(np.float32) / 32
+    files = [write_graph(tmp_path / f"{k}.onnx", graph, {"w": w, "b": b}) for k, b in enumerate(biases)]
+    config = bring_teachers(files, create_data_set("d", tmp_path / "ledger", epsilon=1e4), tmp_path / "t")
+    y, test = torch.arange(200) % 2, torch.arange(30) % 3
+    with serve(config) as server, connect(server.address) as model:
+        data = images(y, 0), y.where(torch.arange(200) < 4, -1)
+        taught = quick(model, 60.0, "cnn", data, held_out=(images(test, 1), test))
+    assert taught.accuracy.by_class["2"] > 0.8 and taught.accuracy.overall > 0.8
 
 
 def test_the_posterior_is_nearer_the_truth_than_the_simplex_or_the_raw_answer():

@@ -11,15 +11,20 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from support import seeded, stock_outputs, write_graph
 from teachers import asking, spent, teacher_files, weights
 from torch import nn
+from torch.utils.data import TensorDataset
 
-from zoracle.client import DataOptions, train_teachers
+from zoracle.client import DataOptions, connect, distill, train_teachers
+from zoracle.client.local.public import labelled_rows
 from zoracle.client.teachers import dp_sgd, shard_of
+from zoracle.client.teachers.subjects import subject_ids
 from zoracle.core import private_noise
+from zoracle.core.description import Input
 from zoracle.core.privacy import mu_of
-from zoracle.oracle import bring_teachers, check, create_data_set
+from zoracle.oracle import bring_teachers, check, create_data_set, serve
 from zoracle.oracle.loading.session import Session
 from zoracle.protos import errors
 
@@ -74,6 +79,18 @@ def test_shards_are_even_keyed_and_blind_to_spelling():
     assert shard_of(7, b"key", 10**9) != shard_of(7, b"other", 10**9)
 
 
+def test_the_subjects_of_a_folder_come_from_its_file_names(tmp_path):
+    for name in ("0/p07_a.png", "1/P7_b.png", "1/p8_a.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (8, 8)).save(tmp_path / name)
+    options = DataOptions()
+    rows = labelled_rows(tmp_path, Input("x", "float32", (1, 8, 8)), ["0", "1"], options)
+    assert subject_ids(r"name:[pP](\d+)_", tmp_path, rows, options) == ["7", "7", "8"]
+    for subjects, message in (([7, 7, 8], "no order"), (r"name:p(\d+)", "P7_b"), ("name:(", "not a regular")):
+        with pytest.raises(errors.InvalidArgument, match=message):
+            subject_ids(subjects, tmp_path, rows, options)
+
+
 def test_teachers_from_tables_learn_a_class_that_public_data_lacks_and_share_one_trunk_pass(
     tmp_path, data_set, monkeypatch
 ):
@@ -104,7 +121,15 @@ def test_teachers_from_tables_learn_a_class_that_public_data_lacks_and_share_one
 def test_an_empty_shard_keeps_the_auxiliary_teacher_and_each_row_is_sharded_by_content(tmp_path, data_set):
     (x, y), settings = SENSITIVE, {"data_set": data_set, "subjects": "each-row", "classes": 3, "teachers": 20}
     settings["architecture"] = seeded(lambda: nn.Linear(4, 3))
-    made = [train_teachers(PUBLIC, (x[n:8], y[n:8]), tmp_path / str(n), **settings) for n in (0, 1)]
+
+    class Drawing(TensorDataset):
+        """As a random transform would, it takes from torch's generator, which must couple no teachers."""
+
+        def __getitem__(self, row):
+            return (torch.rand(1), super().__getitem__(row))[1]
+
+    public = blobs(90, 4)
+    made = [train_teachers(public, Drawing(x[n:8], y[n:8]), tmp_path / str(n), **settings) for n in (0, 1)]
     (before, manifest), (after, _) = map(digests, made)
     assert sum(one != other for one, other in zip(before, after, strict=True)) == 1 and "too few" in made[0].notes[-1]
     empty = made[0].config.parent / manifest["teachers"][before.index(max(before, key=before.count))]["path"]
@@ -125,7 +150,7 @@ def test_dp_sgd_sums_clipped_gradients_and_drops_those_that_are_not_finite(build
 
 
 def test_dp_sgd_is_charged_each_time_and_then_answers_without_noise(tmp_path, monkeypatch):
-    data_set, steps, noised = create_data_set("d", tmp_path / "ledger", epsilon=6), [], private_noise.noised
+    data_set, steps, noised = create_data_set("d", tmp_path / "ledger", epsilon=5), [], private_noise.noised
     monkeypatch.setattr(
         private_noise, "noised", lambda *given: (steps.append((given[1], spent(data_set))), noised(*given))[1]
     )
@@ -141,8 +166,12 @@ def test_dp_sgd_is_charged_each_time_and_then_answers_without_noise(tmp_path, mo
     with pytest.raises(errors.BudgetExhausted):
         train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", force=True, **settings)
     x, y = blobs(90, 2)
-    with asking(made.config) as teachers:
-        answer = teachers.query(x, "probabilities")
+    with serve(made.config) as server, connect(server.address) as model:
+        teachers, answer = model.teachers, model.teachers.query(x, "probabilities")
+        with pytest.raises(errors.InvalidArgument, match="trained at epsilon 5"):
+            distill(model, "mlp", PUBLIC, 4.9)
+        student = distill(model, "mlp", PUBLIC, 5.0, held_out=(x, y), steps=60, answers=tmp_path / "answers")
+        assert student.epsilon == 5 and student.rows == 58 and student.accuracy.overall > 0.8
         assert answer.sd == 0 and (answer.values.argmax(1) == y).float().mean() > 0.85
         assert teachers.about.training_epsilon == pytest.approx(5) == teachers.budget.epsilon_spent
     assert len(steps) == 12

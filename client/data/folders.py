@@ -51,7 +51,7 @@ class FolderRows(Rows):
             raise WrongShape(f"{root} gives one image a row; the model takes {some([i.name for i in model.inputs])}")
         self.source, self._root, self._spec = str(root), root, model.inputs[0]
         self._settings, self._collator = settings(model, options), Collator(model, options)
-        self._files, names = _listing(root, options)
+        self._files, names = listing(root, options)
         self._sizes = np.array([os.stat(file).st_size for file in self._files])  # noqa: PTH116 (a Path costs more)
         self._targets = None
         self.labelled = bool(names)
@@ -109,7 +109,7 @@ def _opened(file: str) -> Iterator[Image.Image]:
         raise BadFile(f"{file} cannot be read as an image ({error}); convert it or remove it") from None
 
 
-def _listing(root: Path, options: DataOptions) -> tuple[list[str], list[str]]:
+def listing(root: Path, options: DataOptions) -> tuple[list[str], list[str]]:
     """The images in a fixed order, and the class of each if they have classes."""
     entries = _visible(str(root))
     folders = {entry.name: list(_images(entry.path)) for entry in entries if entry.is_dir()}

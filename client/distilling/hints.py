@@ -24,7 +24,7 @@ _FLOOR = 0.25
 
 def hint_asks(about: PrivateDescription, share: float, cost: int, pool: int) -> list[Ask]:
     """As many rows as leave the noise, of sd 2B/(Kμ), at about twice the signal."""
-    if not share:
+    if not share or not pool:
         return []
     cost = int(share * cost)
     useful = (about.teachers * mu_within(cost)) ** 2 / math.prod(about.hint_shape)

@@ -45,6 +45,8 @@ class Lesson:
 
 
 class Method(Protocol):
+    """Its repr holds all that decides what is bought. Runs whose methods have the same repr share their answers."""
+
     @property
     def name(self) -> str: ...
 
@@ -54,8 +56,8 @@ class Method(Protocol):
     def pool(self, public: Public, images: Images | None, classes: int) -> Public:
         """The rows to ask about and learn from: the public ones first, and the same in every run."""
 
-    def plan(self, about: PrivateDescription, cost: int, rows: int) -> list[Ask]:
-        """Queries that cost at most `cost` together, for a pool of so many `rows` that have no label."""
+    def plan(self, about: PrivateDescription, cost: int, pool: Public) -> list[Ask]:
+        """Queries that cost at most `cost` together."""
 
     def teach(self, lesson: Lesson) -> None:
         """Train the student in place, and ask the planned queries on the way."""
@@ -64,7 +66,7 @@ class Method(Protocol):
 def class_asks(about: PrivateDescription, kind: str, cost: int, pool: int, rows: int | None, rounds: int) -> list[Ask]:
     """Rounds of queries about classes: by default, about as many rows as the noise leaves useful."""
     if not pool:
-        raise NoSignal("every public row has a label, so teachers can add none; add rows without labels, or with -1")
+        return []
     if about.training_mu:
         return asks(about, kind, 0, min(rows or pool, pool), 1)
     mu = mu_within(cost)

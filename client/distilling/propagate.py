@@ -1,6 +1,6 @@
 """The default method: spread labels and denoised answers over the whole pool, and train the student on that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +35,7 @@ class Propagate:
     selection: str = "diverse"
     kind: str | None = None
     hints: float = 0.0
-    layer: str | None = None
+    layer: str | None = field(default=None, repr=False)
     invented: int | None = None
 
     name = "propagate"
@@ -50,7 +50,8 @@ class Propagate:
     def needs_auxiliary(self) -> bool:
         return self.hints > 0
 
-    def plan(self, about: PrivateDescription, cost: int, rows: int) -> list[Ask]:
+    def plan(self, about: PrivateDescription, cost: int, pool: Public) -> list[Ask]:
+        rows = len(pool) - len(pool.labelled)
         # Votes stand out best from noise, and without noise, probabilities say more.
         liked = ON_SIMPLEX[::-1] if about.training_mu else ON_SIMPLEX
         kind = self.kind or next((kind for kind in liked if kind in about.model.queries), liked[0])
@@ -60,8 +61,11 @@ class Propagate:
     def pool(self, public: Public, images: Images | None, classes: int) -> Public:
         lacking = len(public.y[public.labelled].unique()) < classes
         count = min(2 * len(public), _MOST_INVENTED) * lacking if self.invented is None else self.invented
+        if self.invented and not images:
+            raise InvalidArgument("only images can be invented, and these rows are none")
         if not images or not count:
             return public
+        images = replace(images, flip=False)
         # Saved answers name rows by their place, so every run must invent the same ones.
         with seeded(0):
             x = torch.cat(

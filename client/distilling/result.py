@@ -48,6 +48,7 @@ class Distilled:
     rows: int
     answers: Path | None
     accuracy: Accuracy
+    notes: tuple[str, ...]
 
     @functools.cached_property
     def onnx(self) -> bytes:

@@ -1,7 +1,7 @@
 """RONA's schedule (Wang et al., AAAI 2019): hints, then rounds of self-learning and distillation."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +33,8 @@ class Rona:
     selection: str = "k-center"
     kind: str = "probabilities"
     hints: float | None = None
-    layer: str | None = None
-    temperature: float = 1.0
+    layer: str | None = field(default=None, repr=False)
+    temperature: float = field(default=1.0, repr=False)
 
     name = "rona"
     needs_auxiliary = True
@@ -48,7 +48,8 @@ class Rona:
     def pool(self, public: Public, images: Images | None, classes: int) -> Public:
         return public
 
-    def plan(self, about: PrivateDescription, cost: int, rows: int) -> list[Ask]:
+    def plan(self, about: PrivateDescription, cost: int, pool: Public) -> list[Ask]:
+        rows = int(_askable(pool).sum())
         share = _HINTS * ("hints" in about.model.queries) if self.hints is None else self.hints
         first = hint_asks(about, share, cost, rows)
         return first + class_asks(about, self.kind, cost - sum(ask.cost for ask in first), rows, self.rows, self.rounds)
@@ -58,12 +59,12 @@ class Rona:
         if lesson.auxiliary and lesson.auxiliary(public.x[:1])[0].shape != (1, classes):
             raise BadFile(f"the auxiliary teacher does not give {classes} logits; it belongs to other teachers")
         learn_hints(lesson, self.layer)
-        labelled, open_rows = public.labelled, public.y == UNLABELLED
+        labelled, open_rows, known = public.labelled, _askable(public), public.y != UNLABELLED
         targets = F.one_hot(public.y.clamp(min=0), classes).float()
         rounds = len(answers.plan) - answers.asked or self.rounds
         steps = math.ceil(lesson.steps / (2 * rounds))
         for _ in range(rounds):
-            lesson.train(public.x[labelled], targets[labelled], steps)
+            lesson.train(public.x[labelled], public.y[labelled], steps)
             if ask := answers.upcoming:
                 assert lesson.auxiliary is not None
                 lesson.asking()
@@ -71,11 +72,16 @@ class Rona:
                 chosen = selected(self.selection, logits.softmax(1), logits, open_rows, ask.rows)
                 own, auxiliary = self._as_answer(logits[chosen]), lesson.auxiliary(public.x[chosen])[0]
                 rows, answer = answers.next(public.x, chosen, own, adaptive_bound(own, self._as_answer(auxiliary)))
-                targets[rows], open_rows[rows] = self._softened(answer.values), False
-            lesson.train(public.x[~open_rows], targets[~open_rows], steps)
+                targets[rows], open_rows[rows], known[rows] = self._softened(answer.values), False, True
+            lesson.train(public.x[known], targets[known], steps)
 
     def _as_answer(self, logits: torch.Tensor) -> torch.Tensor:
         return logits - logits.mean(1, keepdim=True) if self.kind == "logits" else logits.softmax(1)
 
     def _softened(self, values: torch.Tensor) -> torch.Tensor:
         return ((values if self.kind == "logits" else onto_simplex(values).log()) / self.temperature).softmax(1)
+
+
+def _askable(pool: Public) -> torch.Tensor:
+    """The rows without a label or, if there are none, as in the paper, all."""
+    return pool.y == UNLABELLED if len(pool.labelled) < len(pool) else torch.ones(len(pool), dtype=torch.bool)

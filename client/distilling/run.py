@@ -1,5 +1,6 @@
 """`distill`: from a private model and public data to a student."""
 
+import math
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.privacy import epsilon_of_cost, limit_of, mu_of
+from ...core.privacy import cost_of, epsilon_of_cost, limit_of
 from ...core.storage import PathLike
 from ...protos.errors import InvalidArgument, NoSignal
 from ..data import Data, DataOptions
@@ -15,7 +16,7 @@ from ..data.rows import digest
 from ..local.fitting import Watcher, outputs, require_classifier, seeded
 from ..local.images import Images
 from ..local.networks import built_in
-from ..local.public import UNLABELLED, Public, read_public
+from ..local.public import Public, read_public
 from ..local.runtime import OnnxFile
 from ..model import RemoteModel
 from .answers import Answers, Ask, usual_path
@@ -27,6 +28,10 @@ from .rona import Rona
 METHODS: dict[str, type[Propagate | Rona]] = {"propagate": Propagate, "rona": Rona}
 # With fewer labels for each class than this, none can be spared for the report.
 _LABELS_TO_SPARE = 50
+_NOTHING_TO_ASK = (
+    "every public row has a label, so no teacher was asked and no privacy spent; add rows without labels, or use the "
+    "method rona, which asks about labelled rows too"
+)
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 500, 20_000
 
 
@@ -62,7 +67,7 @@ def distill(
     cost = limit_of(epsilon, about.delta)
     if len(about.model.inputs) != 1:
         raise InvalidArgument("distill takes a model with one input; for others, ask through model.teachers.query")
-    if epsilon and about.training_mu > mu_of(epsilon, about.delta):
+    if epsilon and cost_of(about.training_mu) > cost:
         raise InvalidArgument(f"the teacher was trained at epsilon {about.training_epsilon:.4g}; allow at least that")
     if epsilon and method.needs_auxiliary and auxiliary is None:
         raise InvalidArgument("the adaptive bound needs the owner's auxiliary.onnx; give it as auxiliary (--auxiliary)")
@@ -87,7 +92,7 @@ def distill(
         pool = method.pool(public, images, classes)
 
         def planned() -> list[Ask]:
-            return method.plan(about, 0 if about.training_mu else cost, int((pool.y == UNLABELLED).sum()))
+            return method.plan(about, 0 if about.training_mu else cost, pool)
 
         # Answers of a teacher that DP-SGD trained are free, so a new one is asked anew.
         version = about.model.version if about.training_mu else ""
@@ -109,20 +114,26 @@ def distill(
                 progress or (lambda _: None),
             )
         )
+    if not outputs(student, public.x[:64]).isfinite().all():
+        raise NoSignal("the student diverged; lower rate (--rate) and run again, which costs no more privacy")
     predicted = outputs(student, scored.x).argmax(1) if len(scored) else scored.y
-    spent = epsilon_of_cost(sum(ask.cost for ask in bought.plan), about.delta)
+    paid = cost_of(about.training_mu) + sum(ask.cost for ask in bought.plan) if bought.plan else 0
+    spent = epsilon_of_cost(paid, about.delta)
+    notes = [] if bought.plan or not epsilon else [_NOTHING_TO_ASK]
+    notes += [] if len(scored) else ["too few labels to spare any for an accuracy; give held_out (--held-out)"]
     return Distilled(
         student=student,
         example=public.x[[0, -1]],
         method=method.name,
-        epsilon=about.training_epsilon if about.training_mu and epsilon else min(epsilon, round(spent, 9)),
+        epsilon=min(epsilon, math.ceil(spent * 1e6) / 1e6),
         delta=about.delta,
         data_set_epsilon=bought.data_set_epsilon,
         queries=len(bought.plan),
         reused=bought.reused,
         rows=sum(ask.rows for ask in bought.plan),
-        answers=bought.path,
+        answers=bought.path if bought.plan else None,
         accuracy=Accuracy.of(predicted, scored.y, about.class_names),
+        notes=tuple(notes),
     )
 
 

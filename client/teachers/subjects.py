@@ -23,6 +23,8 @@ Subjects: TypeAlias = Sequence[Any] | np.ndarray | torch.Tensor | str | os.PathL
 
 # The owner's word that each row is a different person.
 EACH_ROW = "each-row"
+# Before a regular expression that finds the id in the name of each image's file.
+IN_NAME = "name:"
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?", "-")
 _WHOLE = re.compile(r"\+?0*(\d+)(\.0*)?")
 _ROWS_AT_ONCE = 256
@@ -41,11 +43,19 @@ def canonical(subject: object) -> str:
 
 
 def subject_ids(subjects: Subjects, sensitive: Data, rows: Rows, options: DataOptions) -> list[str]:
-    """From ids, a file of them, the name of a column or an array in the sensitive files, or EACH_ROW."""
+    """From ids, a file of them, a column or an array in the sensitive files, the images' names, or EACH_ROW."""
     if isinstance(subjects, str) and subjects == EACH_ROW:
         return [*_contents(rows)]
-    if isinstance(subjects, str | os.PathLike):
-        found = _read(Path(subjects)) if _is_file(subjects) else _column(str(subjects), sensitive, options)
+    sources = list(sensitive) if isinstance(sensitive, list | tuple) else [sensitive]
+    paths = [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
+    folders = [path for path in paths if path.is_dir()]
+    if isinstance(subjects, str) and subjects.startswith(IN_NAME):
+        found: Any = _in_names(subjects.removeprefix(IN_NAME), folders, options)
+    elif folders:
+        # Ids in another order than the files' would go unnoticed, and protect nobody.
+        raise InvalidArgument(f"a folder's images have no order to give ids in; use '{IN_NAME}REGEX' or '{EACH_ROW}'")
+    elif isinstance(subjects, str | os.PathLike):
+        found = _read(Path(subjects)) if _is_file(subjects) else _column(str(subjects), paths, options)
     else:
         found = np.asarray(subjects).tolist()
     if not isinstance(found, list) or len(found) != len(rows) or any(isinstance(one, list) for one in found):
@@ -82,19 +92,32 @@ def _read(path: Path) -> Any:
         raise BadFile(f"cannot read subject ids from {path}: {error}") from None
 
 
-def _column(name: str, sensitive: Data, options: DataOptions) -> list[Any]:
-    sources: Any = sensitive if isinstance(sensitive, list | tuple) else [sensitive]
+def _in_names(pattern: str, folders: Sequence[Path], options: DataOptions) -> list[str]:
+    """What the pattern's first group, or else the whole of it, matches in each file's name."""
+    from ..data.folders import listing
+
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise InvalidArgument(f"subjects: {pattern!r} is not a regular expression: {error}") from None
+    ids = []
+    for file in (file for folder in folders for file in listing(folder.absolute(), options)[0]):
+        if not (match := expression.search(Path(file).name)):
+            raise InvalidArgument(f"the name of {file} holds no subject id that matches {pattern!r}")
+        ids.append(match[min(1, expression.groups)])
+    return ids
+
+
+def _column(name: str, paths: Sequence[Path], options: DataOptions) -> list[Any]:
+    if not paths or any(path.suffix.lower() not in (".npz", ".csv", ".tsv", ".txt") for path in paths):
+        raise InvalidArgument(
+            f"subjects is {name!r}, but only tables and .npz files have named columns; give a .npy or .txt file "
+            f"with an id for each row, or '{EACH_ROW}' if each row is a different person"
+        )
     found: list[Any] = []
-    for source in sources:
-        suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
-        if suffix not in (".npz", ".csv", ".tsv", ".txt"):
-            raise InvalidArgument(
-                f"subjects is {name!r}, but only tables and .npz files have named columns; give a .npy or .txt file "
-                f"with an id for each row, or '{EACH_ROW}' if each row is a different person"
-            )
-        path = Path(source).expanduser()
+    for path in paths:
         try:
-            found += _array(path, name) if suffix == ".npz" else _cells(path, name, options)
+            found += _array(path, name) if path.suffix.lower() == ".npz" else _cells(path, name, options)
         except (OSError, UnicodeError, zipfile.BadZipFile) as error:
             raise BadFile(f"cannot read subject ids from {path}: {error}") from None
     return found

@@ -4,6 +4,7 @@ All that teachers share is made in `_shared`, which is never given a sensitive r
 """
 
 import copy
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +15,9 @@ from torch import nn
 
 from ...core.description import Input
 from ...core.manifest import AUXILIARY, MOST_TEACHERS, DataSet, teachers_folder
-from ...core.privacy import mu_of, suggested_teachers, too_few_teachers
+from ...core.privacy import MU_RANGE, limit_of, mu_of, mu_within, suggested_teachers, too_few_teachers
 from ...core.storage import PathLike
+from ...protos.codec import DTYPES
 from ...protos.errors import InvalidArgument
 from ..data import Data, DataOptions, Rows
 from ..local.embedding import embedding
@@ -93,12 +95,18 @@ def train_teachers(
     whole = mu_of(data_set.epsilon, data_set.delta)
     suggested = min(suggested_teachers(whole), MOST_TEACHERS)
     count = _count(teachers, dp_sgd_epsilon, suggested, epochs, rate)
-    training_mu = mu_of(dp_sgd_epsilon or 0, data_set.delta)
+    training_mu = mu_within(limit_of(dp_sgd_epsilon or 0, data_set.delta))
+    if dp_sgd_epsilon and training_mu < MU_RANGE[0]:
+        raise InvalidArgument(f"an epsilon of {dp_sgd_epsilon} is too small to train with")
+    if input_dtype not in DTYPES or (input_dtype != "float32" and not input_shape):
+        raise InvalidArgument(f"input_dtype is one of {', '.join(DTYPES)}; any but float32 needs input_shape too")
     options = without_ids(subjects, replace(options, classes=None))
-    with teachers_folder(out, data_set, force) as folder, seeded(seed):
+    # Reading rows may draw random numbers. From a known seed, one subject's draws would shift everybody else's.
+    with teachers_folder(out, data_set, force) as folder, seeded(secrets.randbits(63)):
         tell(Stage("reading"))
-        spec = Input("x", input_dtype, tuple(input_shape)) if input_shape else input_of(public, names, options)
-        known = read_public(public, spec, names, options)
+        with seeded(seed):
+            spec = Input("x", input_dtype, tuple(input_shape)) if input_shape else input_of(public, names, options)
+            known = read_public(public, spec, names, options)
         rows = _sensitive_rows(sensitive, spec, names, known, options)
         ids = subject_ids(subjects, sensitive, rows, options)
         if training_mu and len(set(ids)) < len(ids) and not (isinstance(subjects, str) and subjects == EACH_ROW):
@@ -107,7 +115,8 @@ def train_teachers(
         tell(Stage("fitting on public data"))
         # A built-in head may move far from the auxiliary teacher: the votes average out what each overfits.
         first_rate, own_rate = (1e-3, 1e-3) if isinstance(architecture, nn.Module) else (1e-2, 3e-2)
-        shared = _shared(known, spec, len(names), architecture, trunk, epochs or 30, rate or first_rate)
+        with seeded(seed):
+            shared = _shared(known, spec, len(names), architecture, trunk, epochs or 30, rate or first_rate)
         hint = hint or ("middle" if architecture == "mlp" else None)
         hint_shape = tuple(outputs(Tapped(shared.auxiliary, hint, True), shared.features).shape[1:]) if hint else ()
         writer = Writer(folder, shared.trunk, shared.auxiliary, hint, known.x[:2], shared.features)
@@ -115,9 +124,8 @@ def train_teachers(
 
         def sharded() -> Iterator[nn.Module]:
             places = torch.tensor([shard_of(subject, data_set.shard_key, count) for subject in ids])
-            for number, indices in enumerate(
-                places.argsort(stable=True).split(places.bincount(minlength=count).tolist())
-            ):
+            shards = places.argsort(stable=True).split(places.bincount(minlength=count).tolist())
+            for number, indices in enumerate(shards):
                 tell(Stage("training teachers", number, count))
                 if len(indices):
                     x, y = shared.of(rows, indices)

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from zoracle.client import DataOptions, connect, distill, train_teachers
-from zoracle.client.local.public import labelled_rows
+from zoracle.client.local.public import input_of, labelled_rows
 from zoracle.client.teachers import dp_sgd, shard_of
 from zoracle.client.teachers.subjects import subject_ids
 from zoracle.core import private_noise
@@ -89,6 +89,24 @@ def test_the_subjects_of_a_folder_come_from_its_file_names(tmp_path):
     for subjects, message in (([7, 7, 8], "no order"), (r"name:p(\d+)", "P7_b"), ("name:(", "not a regular")):
         with pytest.raises(errors.InvalidArgument, match=message):
             subject_ids(subjects, tmp_path, rows, options)
+
+
+@pytest.mark.parametrize(
+    ("row", "pixels", "shape"),
+    [
+        ((9, 9), True, (1, 9, 9)),
+        ((9, 9, 3), True, (3, 9, 9)),
+        ((1, 9, 9), False, (1, 9, 9)),
+        ((3, 9, 9), False, (3, 9, 9)),
+        ((50, 6), False, (50, 6)),
+        ((7,), False, (7,)),
+    ],
+)
+def test_the_input_is_that_of_the_public_data(row, pixels, shape):
+    values = np.random.default_rng(0).normal(size=(5, *row))
+    assert (
+        input_of((99 * values % 255).astype(np.uint8) if pixels else values, ["a", "b"], DataOptions()).shape == shape
+    )
 
 
 def test_teachers_from_tables_learn_a_class_that_public_data_lacks_and_share_one_trunk_pass(

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ...core import storage
-from ...core.privacy import epsilon_of_cost, mu_within
+from ...core.privacy import epsilon_of_cost, limit_of, mu_within
 from ...core.private_query import PrivateAnswer, PrivateBudget, PrivateQuery, checked_private
 from ...protos.errors import BadFile, BudgetExhausted
 from ..private import Teachers
@@ -102,7 +102,8 @@ class Answers:
         unpaid = self.plan[len(self._sds) + ("pending/rows" in self._tensors) :]
         cost, rows = sum(ask.cost for ask in unpaid), sum(ask.rows for ask in unpaid)
         if cost > budget.remaining:
-            left = int(1000 * budget.epsilon_remaining) / 1000
+            left = round(budget.epsilon_remaining, 3)
+            left -= 0.001 * (limit_of(left, budget.delta) > budget.remaining)
             raise BudgetExhausted(
                 f"the queries cost epsilon {epsilon_of_cost(cost, budget.delta):.4g}, and the owner's budget has room "
                 f"for {left:g}; nothing was spent. Lower epsilon, or ask the owner for a share"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...core.description import FREE, Description, Input
-from ...protos.errors import InvalidArgument, TooLarge, WrongLabel, WrongShape
+from ...protos.errors import InvalidArgument, TooLarge, WrongDtype, WrongLabel, WrongShape
 from ..data import Data, DataOptions, Rows, as_rows
 from ..data.options import option
 from ..data.rows import digest, require_alike
@@ -97,16 +97,19 @@ def names_of(classes: int | str | Sequence[str], count: int | None = None) -> tu
 def input_of(data: Data, class_names: Sequence[str], options: DataOptions) -> Input:
     """What a model for this data takes: [channels, height, width] for images, and otherwise flat rows."""
     part, names = _parts(data)[0], [*dict.fromkeys([*class_names, str(UNLABELLED)])]
-    try:
-        rows = _numbered_or_named(part, Input("x", "float32", (3, FREE, FREE)), names, options)
-    except WrongShape as not_images:
+    refusals: list[InvalidArgument] = []
+    # Pixels become colour. Floats of another range are taken only in a shape that needs no conversion.
+    for shape in ((3, FREE, FREE), (1, FREE, FREE), (FREE, FREE), (FREE,), (FREE, FREE, FREE)):
         try:
-            rows = _numbered_or_named(part, Input("x", "float32", (FREE,)), names, options)
-        except WrongShape as error:
-            told = not_images if "could have the channels" in str(not_images) else error
-            raise WrongShape(f"{told}; or set input_shape (--input-shape) to the shape of a row") from None
+            rows = _numbered_or_named(part, Input("x", "float32", shape), names, options)
+            break
+        except (WrongShape, WrongDtype) as error:
+            refusals.append(error)
+    else:
+        told = next((error for error in refusals if "set the option" in str(error)), refusals[-1])
+        raise type(told)(f"{told}; or set input_shape (--input-shape) to the shape of a row")
     x = rows.take(torch.linspace(0, len(rows) - 1, min(len(rows), 64)).long()).inputs["x"]
-    grey = x.ndim == 4 and bool((x == x[:, :1]).all())
+    grey = not refusals and bool((x == x[:, :1]).all())
     return Input("x", "float32", (1, *x.shape[2:]) if grey else tuple(x.shape[1:]))
 
 

@@ -71,7 +71,7 @@ class Guard:
         self.metrics.seconds.labels(method).observe(seconds)
         if call.charged:
             self.metrics.charged.labels(call.model).inc(call.charged)
-        level = logging.DEBUG if outcome in ("OK", "NOT_CACHED") else logging.INFO
+        level = logging.DEBUG if outcome in ("OK", "NOT_CACHED", "PRIVATE_MODEL") else logging.INFO
         fields = {"key": call.caller and call.caller.key, "model": call.model, "request_id": call.request_id}
         fields |= {"method": method, "outcome": outcome, "peer": call.context.peer()}
         note(level, "call", exc_info=False, **fields, charged=call.charged, seconds=round(seconds, 6))

@@ -108,7 +108,7 @@ def _reference(trial: Trial, folder: Path) -> Defended:
     default, model = _trained(trial, "focused", folder), simulated(trial.source, **trial.serving)
     plan, values = default.plan, default.fidelity.examples["clean"][0].numel()
     exact = Focused(share=1, probing=InputProbing("coordinates", mu=1.0), rows=plan.rows)
-    besides = (plan.checks + 3) * plan.held_out
+    besides = (plan.checks + 3) * plan.check_cost
     budget = (len(default.history) - 1 - plan.free_steps) * plan.rows * (2 * values + 3) + besides
     same = {"free_steps": plan.free_steps, "held_out": trial.training.get("held_out", plan.held_out)}
     return _defended(trial, model, method=exact, budget=budget, checkpoint=folder / f"{REFERENCE}.checkpoint", **same)

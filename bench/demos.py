@@ -72,7 +72,7 @@ def digits_classifier(path: Path, seed: int = 0) -> Path:
         return export(fitted(digits_cnn(), x, y, steps=400, rate=2e-2), x, path)
 
 
-def defend_demo(budget: int = 500_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
+def defend_demo(budget: int = 300_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
     """Learn a denoiser for a hidden CNN, without labels, and certify the CNN with it and without."""
     began, sigma, radius = time.monotonic(), 0.5, 0.25
     (train, _), test = digits(seed)

@@ -42,7 +42,7 @@ _LOUDEST = 30
 
 @dataclass(frozen=True)
 class Defended(Trained):
-    """As `Trained`. Held-out accuracy is agreement with the model's clean label under one draw of noise.
+    """As `Trained`. Held-out accuracy is agreement with the model's clean label under noise.
 
     `fidelity` is of the plugin on held-out rows: its PSNR, and a picture.
     """

@@ -24,6 +24,8 @@ from .sizes import Sizes
 
 _FREE_RATE, _WARM_UP = 4e-3, 0.05
 _CALIBRATION_ROWS = 64
+# One draw shows how often a row is right, but not whether it is right steadily, which is what earns a radius.
+_JUDGED_DRAWS = 4
 _VALUES_AT_ONCE = 1 << 19
 
 
@@ -37,7 +39,7 @@ class DenoiserLearner:
         self.rows, self.default_steps = sizes.rows, sizes.free_steps  # only a method without queries has no budget
         calibration = recipe.set_up_cost and recipe.set_up_cost + _CALIBRATION_ROWS
         self.set_up_cost = self._pays * (len(split.held) + calibration)
-        self.judge = Judge(self._score, self._pays * len(split.held))
+        self.judge = Judge(self._score, self._pays * _JUDGED_DRAWS * len(split.held))
 
     @property
     def free_steps(self) -> int:
@@ -120,15 +122,15 @@ class DenoiserLearner:
 
         Without queries, the loss is the squared error.
         """
-        split, parts, agree = self._split, [], []
+        split, parts, agree, draws = self._split, [], [], _JUDGED_DRAWS if self._pays else 1
         self._undo()
         for _, batch in batches(split.held_rows, split.held, view.description):
             # The first score is of the model as it was, which is when the labels are asked for.
-            lesson = self._lessons.lesson(batch, "held out", view if self._pays else None)
+            lesson = self._lessons.lesson(batch, "held out", view if self._pays else None, draws)
             if self._pays:
                 answer = view.ask(replace(lesson.query(lesson.noisy), want_labels=True))
                 assert answer.losses is not None and answer.labels is not None
-                parts.append(doubt(answer.losses))
+                parts.append(doubt(answer.losses.view(draws, -1).mean(0)))
                 agree.append(answer.labels == lesson.labels)
             else:
                 learnt = len(view.fronts) > len(self._ground.model.fronts)

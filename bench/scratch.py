@@ -180,7 +180,7 @@ def train(
         data, scored = (labelled_rows(x, model.description, experiment.options) for x in (experiment.data, test))
         common: dict[str, Any] = {"method": method(experiment, model, name, rows), "seed": experiment.seed}
         if budget is None and not checkpoint.exists():
-            budget = _fitting(model, data, began + 54 * minutes, common)
+            budget = _fitting(model, data, began + 54 * minutes, 20 * minutes, common)
         tuned = tune(model, data, budget=budget, checkpoint=checkpoint, progress=watch, **common)
         accuracy = evaluate(model.using(tuned.plugin), scored).accuracy
     course = {"status": tuned.status, "steps": len(tuned.history) - 1, "planned_steps": tuned.plan.steps}
@@ -188,13 +188,16 @@ def train(
     return {"accuracy": accuracy, **course, **costs, "simulated": simulate, "device": model.description.device}
 
 
-def _fitting(model: RemoteModel, data: Data, deadline: float, common: Mapping[str, Any]) -> int:
-    """Larger steps run faster, so the speed is measured again at the budget that it first suggests."""
+def _fitting(model: RemoteModel, data: Data, deadline: float, least: float, common: Mapping[str, Any]) -> int:
+    """Larger steps run faster, so the speed is measured again at the budget that it first suggests.
+
+    If planning itself takes most of the time, the run still gets the `least` seconds, and ends in a later call.
+    """
     budget = 1_000_000
     for _ in range(2):
         with contextlib.suppress(BudgetExhausted):
             speed = plan(model, data, budget=budget, **common).evaluations_a_second
-            budget = max(1, round(speed * (deadline - time.monotonic())))
+            budget = max(1, round(speed * max(least, deadline - time.monotonic())))
             continue
         budget *= 30  # a step of this method costs more than the first guess
     return budget

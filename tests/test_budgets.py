@@ -38,12 +38,12 @@ def linear(tmp_path_factory):
 def test_every_method_learns_and_is_charged_by_the_ledger(linear, tmp_path):
     results = Results.open(tmp_path)
     with serve(linear, tunable="*") as server, connect(server.address) as model:
-        task = own_task(model, DATA, [1600])
+        task = own_task(model, DATA, [3000])
         for name, entry in METHODS.items():
             spent, sent = server.spent, model.backend.meter.bytes_sent
             benchmark(task, results, {name: entry}, seeds=1, trials=0)
             run = results.runs[-1]
-            assert (run.method, run.status) == (name, "finished") and 600 < run.evaluations <= 1600
+            assert (run.method, run.status) == (name, "finished") and 2000 < run.evaluations <= 3000
             assert run.scoring == len(run.curve) * len(task.test) and run.curve[-1].evaluations == run.evaluations
             assert 0 < run.bytes_sent < model.backend.meter.bytes_sent - sent
             assert name == "default" or server.spent - spent == run.evaluations + run.scoring

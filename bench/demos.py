@@ -48,7 +48,7 @@ def digits(seed: int = 0) -> tuple[Pair, Pair]:
     return (x[train], y[train]), (x[test], y[test])
 
 
-def tune_demo(budget: int = 10_000_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
+def tune_demo(budget: int = 4_000_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
     """Train a small CNN from random weights, which stay hidden, by loss queries alone."""
     began = time.monotonic()
     train, test = digits(seed)

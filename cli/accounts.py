@@ -154,7 +154,9 @@ def usage(
         lines = records.usage(store.database, since and since.date(), until and until.date(), key=name, daily=daily)
     rows = [[field.name for field in fields(records.Usage)], *map(astuple, lines)]
     if as_csv:
-        csv.writer(text := io.StringIO()).writerows([*map(_inert, row)] for row in rows)
+        from ..core.cells import inert
+
+        csv.writer(text := io.StringIO()).writerows([*map(inert, row)] for row in rows)
         typer.echo(text.getvalue().encode(), nl=False)
     else:
         total = sum(line.evaluations for line in lines)
@@ -237,8 +239,3 @@ def columns(rows: Sequence[Sequence[Any]]) -> str:
     aligns = [">" if any(isinstance(cell, int) for cell in column) else "<" for column in zip(*rows, strict=True)]
     lines = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)) for row in cells]
     return "\n".join(line.rstrip() for line in lines)
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a cell that looks like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

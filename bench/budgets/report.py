@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
+from ...core.cells import inert
 from ...core.storage import replacing
 from . import charts
 from .page import document, table, tag
@@ -121,10 +122,5 @@ def _write_csv(results: Results) -> None:
         writer = csv.writer(file)
         writer.writerow([*heads, *Mark._fields])
         for run in results.runs:
-            facts = [_inert(getattr(run, name)) for name in names]
+            facts = [inert(getattr(run, name)) for name in names]
             writer.writerows([*facts, *mark] for mark in run.curve or [Mark(0, 0, None, None)])
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet would run a name that looks like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -77,7 +77,10 @@ def zoracle(monkeypatch, capsys):
     return run
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="needs --full"))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

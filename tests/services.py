@@ -19,7 +19,9 @@ _databases = itertools.count()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the hosting tests at the sizes that the docs quote")
+    parser.addoption(
+        "--full", action="store_true", help="run the slow tests too, and the rest at the sizes that the docs quote"
+    )
 
 
 @pytest.fixture(scope="session")

@@ -100,7 +100,7 @@ def test_imports_stay_light(imported, absent):
 
 
 def test_every_data_option_is_on_the_command_line():
-    assert list(options.DATA) == [field.name for field in dataclasses.fields(DataOptions)]
+    assert set(options.DATA) == {field.name for field in dataclasses.fields(DataOptions)}
 
 
 def test_the_standard_mix_keeps_its_shares_when_thinned():

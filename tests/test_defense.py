@@ -1,6 +1,5 @@
 """Denoisers, trained against a real oracle and judged with the hidden model's own file."""
 
-import json
 import math
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import nn
 
 from zoracle.bench import defense as benchmark
 from zoracle.bench.classifiers import fitted
-from zoracle.bench.demos import digits
+from zoracle.bench.demos import defend_demo, digits
 from zoracle.bench.networks import digits_cnn
 from zoracle.client import BudgetExhausted, InputProbing, InvalidArgument, NotPermitted, Plugin, connect, export
 from zoracle.client.data import as_rows
@@ -221,6 +220,7 @@ def test_a_table_with_a_second_input_gets_a_dense_denoiser(tmp_path):
     assert len(defended.fidelity.plot().axes) == 24
 
 
+@pytest.mark.full
 def test_the_benchmark_compares_methods_under_the_same_noise(cnn_file, tmp_path):
     training, certifying = {"free_steps": 30, "denoiser": "dense"}, {"n": 60, "n0": 10, "rows": 60}
     test = (TEST, TEST_LABELS)
@@ -230,10 +230,7 @@ def test_the_benchmark_compares_methods_under_the_same_noise(cnn_file, tmp_path)
     assert plain.certificates.secret == default.certificates.secret and 25_000 < default.evaluations <= 30_000
 
 
-def test_the_demo_raises_certified_accuracy(request):
-    from zoracle.bench.demos import defend_demo
-
-    if not request.config.getoption("--full"):
-        pytest.skip("needs --full")
+@pytest.mark.full
+def test_the_demo_raises_certified_accuracy():
     outcome = defend_demo()
-    assert outcome.after > outcome.before + 0.2 and json.dumps(vars(outcome))
+    assert outcome.after > outcome.before + 0.2

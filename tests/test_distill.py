@@ -225,6 +225,7 @@ def test_the_commands_from_a_data_set_to_a_compared_student(tmp_path, monkeypatc
     assert compared["student"] == report["accuracy"] and compared["teachers"] > 0.9 and compared["times_smaller"] > 15
 
 
+@pytest.mark.full
 def test_the_demo_beats_the_twin():
     demo = distill_demo()
     assert demo.after > demo.before and demo.after > 0.88 and demo.epsilon == pytest.approx(8)

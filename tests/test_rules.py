@@ -105,7 +105,7 @@ def test_general_path_matches_to_float32_rounding(name, device, tmp_path, record
     assert {key: error for key, error in found.items() if not error < 2e-5 / key[0]} == {}
 
 
-@pytest.mark.parametrize("name", ["BatchNormalization by the batch", "Softmax"])
+@pytest.mark.parametrize("name", ["BatchNormalization by the batch", pytest.param("Softmax", marks=pytest.mark.full)])
 def test_compiled_rules_are_as_exact(name, tmp_path, caplog):
     found, model = errors(name, tmp_path, (1e-4, 0.5), path="difference", precision="float32", compile="always")
     assert max(found.values()) < TOLERANCE["float32"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from ..client import Progress, connect, evaluate, export, tune
+from ..core.devices import seeded
 from ..defense import certify, defend
 from ..oracle import serve
 from .classifiers import fitted
@@ -52,8 +53,7 @@ def tune_demo(budget: int = 4_000_000, seed: int = 0, progress: Callable[[Progre
     """Train a small CNN from random weights, which stay hidden, by loss queries alone."""
     began = time.monotonic()
     train, test = digits(seed)
-    with torch.random.fork_rng([]), tempfile.TemporaryDirectory() as folder:
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed), tempfile.TemporaryDirectory() as folder:
         server = serve(export(digits_cnn(), train[0], Path(folder, "digits.onnx")), tunable="*")
     with server, connect(server.address) as model:
         before = evaluate(model, test)
@@ -66,8 +66,7 @@ def tune_demo(budget: int = 4_000_000, seed: int = 0, progress: Callable[[Progre
 
 def digits_classifier(path: Path, seed: int = 0) -> Path:
     """A CNN that was trained on the clean digits, as an owner would."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         x, y = digits(seed)[0]
         return export(fitted(digits_cnn(), x, y, steps=400, rate=2e-2), x, path)
 

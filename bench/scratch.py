@@ -37,6 +37,7 @@ from ..client.data import Data
 from ..client.methods import Method
 from ..client.scoring import labelled_rows
 from ..client.shares import grasp_scores, strongest
+from ..core.devices import seeded
 from ..core.storage import replacing
 from ..oracle import serve
 from ..protos.errors import BadFile, BudgetExhausted, InvalidArgument
@@ -60,8 +61,7 @@ class Experiment:
     engine: Mapping[str, Any] = field(default_factory=dict)
 
     def net(self) -> nn.Module:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(self.seed)
+        with seeded(self.seed):
             return NETWORKS[self.network]()
 
     @contextlib.contextmanager

@@ -18,6 +18,7 @@ from torch import nn
 
 from ..client import RemoteModel, ZoracleError, connect, export
 from ..client.channels import Security
+from ..core.devices import seeded
 from ..core.offset import Offset
 from ..core.probes import InputDirections, WeightCoordinates, WeightDirections
 from ..core.query import Query
@@ -192,8 +193,7 @@ def _inference(channel: grpc.Channel, file: Path, name: str, x: torch.Tensor) ->
 @contextlib.contextmanager
 def _exported(build: Callable[[], nn.Module], example: torch.Tensor) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0):
             net = build().eval()
         yield export(net, torch.cat([example[:1]] * 2), Path(folder, "model.onnx"))
 

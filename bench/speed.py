@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from ..client import connect, export
+from ..core.devices import seeded
 from ..oracle import serve
 from ..oracle.hardware import Hardware
 from .networks import ResNet
@@ -100,8 +101,7 @@ def speed(
 ) -> Speed:
     """`options` go to `serve`. Kernels are compiled beforehand, as they would be early in one step of DeepZero."""
     generator = torch.Generator().manual_seed(seed)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         net = ResNet()
     x, y = torch.randn(rows, 3, 32, 32, generator=generator), torch.randint(10, (rows,), generator=generator)
     hardware = Hardware.choose(options.get("device") or "auto", None)

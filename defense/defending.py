@@ -13,7 +13,7 @@ from ..client.data import Data, Rows, as_rows
 from ..client.training import Run
 from ..client.training.resuming import checked_start, identity, started
 from ..client.training.split import Split
-from ..core.devices import chosen_device
+from ..core.devices import chosen_device, seeded
 from ..core.signs import derive_seed
 from ..core.smoothable import noisy_input
 from ..core.storage import PathLike
@@ -21,7 +21,7 @@ from ..protos.errors import InvalidArgument, NotPermitted
 from .denoisers import Frame, built
 from .fidelity import Fidelity, fidelity, require_sound
 from .focused import Focused
-from .learner import DenoiserLearner, seeded
+from .learner import DenoiserLearner
 from .lessons import Lessons, Numbered
 from .published import MSE, DeepZeroDS, ZoAeDS, ZoDS
 from .recipe import LOSS, Ground, Method

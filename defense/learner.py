@@ -1,12 +1,9 @@
 """A denoiser in the one training loop: free steps on the clean rows, and then the paid steps of a method."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from ..client import RemoteModel, Score
 from ..client.data import Batch
@@ -15,11 +12,12 @@ from ..client.training import Judge
 from ..client.training.learner import Tensors, cosine, optimiser_state, restore_optimiser, scheduled_step
 from ..client.training.split import Split
 from ..core import storage
+from ..core.devices import seeded
 from ..core.front_end import FrontEnd
 from ..core.plugin import Plugin
 from ..protos.errors import NotFinite
 from .lessons import Lessons
-from .recipe import Ground, Lesson, Recipe, doubt
+from .recipe import Ground, Recipe, doubt
 from .sizes import Sizes
 
 _FREE_RATE, _WARM_UP = 4e-3, 0.05
@@ -66,7 +64,8 @@ class DenoiserLearner:
             batch = batch if self._sizes.free_rows == self.rows else self._split.batch(step, self._sizes.free_rows)
             lesson = self._lessons.lesson(batch, f"step {step}")
         self._optimiser.zero_grad()
-        with self._training(lesson):
+        self._recipe.train()
+        with seeded(lesson.seed, self._device), torch.enable_grad():  # for dropout, and for drawing rows to probe
             if paid:
                 return float(doubt(self._recipe.measure(model, lesson, step)).mean())
             loss = self._recipe.free_loss(lesson)
@@ -91,14 +90,10 @@ class DenoiserLearner:
     def values(self) -> dict[str, torch.Tensor]:
         return {name: x.detach().cpu().clone() for name, x in self._recipe.front.state_dict().items()}
 
-    def front(self, values: Tensors) -> nn.Module:
-        """A copy of the denoiser, with these values."""
-        module = copy.deepcopy(self._recipe.front).cpu().eval()
-        module.load_state_dict(values)
-        return module
-
     def plugin(self, values: Tensors) -> Plugin:
-        front_end = FrontEnd.from_module(self._ground.name, self.front(values), self._ground.sample)
+        module = copy.deepcopy(self._recipe.front).cpu()
+        module.load_state_dict(values)
+        front_end = FrontEnd.from_module(self._ground.name, module, self._ground.sample)
         return Plugin(self._ground.model.description.version, front_ends=(front_end,))
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -147,12 +142,6 @@ class DenoiserLearner:
         front, parts = self._recipe.front.eval(), x.float().split(max(1, _VALUES_AT_ONCE // x[0].numel()))
         return torch.cat([front(part.to(self._device)) for part in parts])
 
-    @contextlib.contextmanager
-    def _training(self, lesson: Lesson) -> Iterator[None]:
-        with seeded(lesson.seed, self._device), torch.enable_grad():  # for a module with dropout
-            self._recipe.train()
-            yield
-
     def _copied_buffers(self) -> list[torch.Tensor]:
         return [buffer.clone() for buffer in self._recipe.buffers()]
 
@@ -164,13 +153,3 @@ class DenoiserLearner:
         self._lessons.forget()
         for buffer, kept in zip(self._recipe.buffers(), self._buffers, strict=True):
             buffer.copy_(kept)
-
-
-@contextlib.contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """torch's own generators, which are left as they were."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-        yield

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ...client import connect, export
+from ...core.devices import seeded
 from ...core.storage import replacing
 from ...oracle import serve
 from ..demos import Pair, digits
@@ -119,8 +120,7 @@ def built_in(name: str, folder: Path, budgets: Sequence[int] = (), simulate: boo
 
 def _make(spec: BuiltIn, train: Pair, file: Path) -> None:
     x, y = train
-    with torch.random.fork_rng([]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
+    with seeded(0), torch.enable_grad():
         net = spec.network()
         optimiser = torch.optim.Adam(net.parameters(), 0.01)
         for rows in torch.randint(len(x), (300 if spec.shift else 0, 64)):

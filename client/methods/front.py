@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
+from ...core.devices import seeded
 from ...core.query import Query
 from ...core.signs import derive_seed
 from ..data import Batch
@@ -70,8 +71,7 @@ class _FrontLearner(Stepper):
         seed, name = derive_seed(self.setting.seed, f"front-end {step}"), self._name
         assert batch.targets is not None
         self.optimiser.zero_grad()
-        with torch.random.fork_rng([]), torch.enable_grad():
-            torch.default_generator.manual_seed(seed)  # for a module with dropout
+        with seeded(seed), torch.enable_grad():  # for a module with dropout
             inputs = batch.inputs | {name: self._front.module.train()(batch.inputs[name].float())}
             probed = model.probing(replace(self._probing, seed=seed))
             loss = probed.loss(inputs, batch.targets, loss=self.setting.loss).mean()

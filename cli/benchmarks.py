@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from . import options, output
-from .distilling import stages
 from .options import Data, Json, grouped
+from .progress import stages, training_progress
 
 bench = typer.Typer(help="Measure zoracle on this machine.", no_args_is_help=True)
 
@@ -29,7 +29,7 @@ def demo(
         with stages() as watcher:
             outcome: demos.Demo = distillation.distill_demo(seed=seed, progress=watcher)
     else:
-        with output.training_progress() as progress:
+        with training_progress() as progress:
             outcome = {"tune": demos.tune_demo, "defend": demos.defend_demo}[job](seed=seed, progress=progress)
     output.result(asdict(outcome), as_json)
 

@@ -5,21 +5,11 @@ import sys
 
 import typer
 
-from . import (
-    accounts,
-    benchmarks,
-    budget_benchmark,
-    calling,
-    defending,
-    defense_benchmark,
-    distilling,
-    hosting,
-    output,
-    privacy,
-    privacy_benchmarks,
-    scratch_benchmarks,
-    service_benchmarks,
-)
+from . import benchmarks, output
+from .bench import budgets, defense, scratch, service
+from .bench import privacy as privacy_benchmarks
+from .caller import calling, defending, distilling
+from .owner import accounts, hosting, privacy
 
 app = typer.Typer(
     help="Black-box optimisation of a hidden ONNX model, through a loss oracle.",
@@ -46,12 +36,12 @@ app.command()(distilling.distill)
 app.command()(privacy.compare)
 app.add_typer(accounts.keys, name="keys")
 app.command()(accounts.usage)
-benchmarks.bench.command()(defense_benchmark.defense)
+benchmarks.bench.command()(defense.defense)
 benchmarks.bench.command()(privacy_benchmarks.audit)
 benchmarks.bench.command()(privacy_benchmarks.teachers)
-benchmarks.bench.command()(budget_benchmark.budgets)
-benchmarks.bench.add_typer(scratch_benchmarks.scratch, name="scratch")
-benchmarks.bench.add_typer(service_benchmarks.service, name="service")
+benchmarks.bench.command()(budgets.budgets)
+benchmarks.bench.add_typer(scratch.scratch, name="scratch")
+benchmarks.bench.add_typer(service.service, name="service")
 app.add_typer(benchmarks.bench, name="bench")
 
 

@@ -22,6 +22,9 @@ PluginFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A plugin 
 PluginOut = Annotated[Path, typer.Option(metavar="FILE", help="The plugin to write.")]
 Budget = Annotated[int | None, typer.Option(min=1, help="The most evaluations to spend.")]
 HeldOut = Annotated[list[str] | None, typer.Option(metavar="PATH", help="Data that picks the result.")]
+Trunk = Annotated[
+    str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Gives a public, frozen module of features.")
+]
 
 Group = Mapping[str, tuple[Any, str]]
 
@@ -122,3 +125,24 @@ def _key(file: Path) -> str:
     if not key:
         raise BadFile(f"{file} holds no key")
     return key
+
+
+def module_from(where: str, seed: int, required: bool = False) -> Any:
+    """The module that the user's FILE.py:FUNCTION makes. Unless one is `required`, a plain name passes through."""
+    from torch import nn
+
+    from ..client.local.fitting import seeded
+    from ..core.functions import function_at
+    from ..protos.errors import InvalidArgument
+
+    if ":" not in where and not required:
+        return where
+    function = function_at(where)
+    try:
+        with seeded(seed):
+            module = function()
+    except Exception as error:
+        raise InvalidArgument(f"{where} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(module, nn.Module):
+        raise InvalidArgument(f"{where} gives a {type(module).__name__}, not a torch.nn.Module")
+    return module

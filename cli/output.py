@@ -1,21 +1,13 @@
 """Results go to stdout, as text or as one JSON object. All else goes to stderr."""
 
-import contextlib
-import datetime
 import json
 import math
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
-
-if TYPE_CHECKING:
-    from ..client import Progress
-
-_LOG_SECONDS = 10
 
 
 def say(text: str) -> None:
@@ -40,6 +32,14 @@ def table(fields: Mapping[str, Any]) -> str:
     return "\n".join(f"{name.replace('_', ' '):{width}}  {_shown(value)}" for name, value in fields.items())
 
 
+def columns(rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) or "-" for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligns = [">" if any(isinstance(cell, int) for cell in column) else "<" for column in zip(*rows, strict=True)]
+    lines = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)) for row in cells]
+    return "\n".join(line.rstrip() for line in lines)
+
+
 def _shown(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "-", True: "yes", False: "no"}[value]
@@ -58,69 +58,3 @@ def require_writable(path: Path, force: bool, inputs: Iterable[str | Path | None
         raise BadFile(f"{path} would be written, but it is one of this command's inputs; choose another --out")
     if path.exists() and not force:
         raise BadFile(f"{path} exists; choose another name, or add --force to replace it")
-
-
-class Bar:
-    """A bar on a terminal, or a line now and then in a log."""
-
-    def __init__(self) -> None:
-        from rich import progress as bars
-        from rich.console import Console
-
-        self.started, self._logged, console = False, -math.inf, Console(stderr=True)
-        columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
-        self._bar = bars.Progress(*columns, console=console, disable=not console.is_terminal, transient=True)
-        self._task = self._bar.add_task("")
-
-    def start(self, cost: str) -> None:
-        say(cost)
-        self.started = True
-        self._bar.start()
-
-    def show(self, done: float, total: float, line: str, seconds_left: float | None, log: bool = False) -> None:
-        line += "" if seconds_left is None else f", {datetime.timedelta(seconds=round(seconds_left))} left"
-        if self._bar.disable and (log or time.monotonic() - self._logged > _LOG_SECONDS):
-            say(line)
-            self._logged = time.monotonic()
-        self._bar.update(self._task, total=total, completed=done, description=line)
-
-    def stop(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
-
-@contextlib.contextmanager
-def progress_bar() -> Iterator[Bar]:
-    bar = Bar()
-    try:
-        yield bar
-    finally:
-        bar.stop()
-
-
-@contextlib.contextmanager
-def training_progress() -> Iterator[Callable[["Progress"], None]]:
-    """The cost first, and then the steps."""
-    with progress_bar() as bar:
-
-        def report(progress: "Progress") -> None:
-            plan, step = progress.plan, progress.step
-            if bar.started:
-                bar.show(step, plan.steps, _progress_line(progress), progress.seconds_left, step in (1, plan.steps))
-                return
-            start = f"resuming at step {step:,} of" if step else "taking"
-            free = f"{plan.free_steps:,} free steps and " if plan.free_steps else ""
-            bar.start(
-                f"{plan.method}: {start} {free}{plan.steps - plan.free_steps:,} steps of {plan.rows:,} rows, checked "
-                f"on {plan.held_out:,} held-out rows, for at most {plan.evaluations:,} evaluations"
-            )
-
-        yield report
-
-
-def _progress_line(progress: "Progress") -> str:
-    parts = [f"step {progress.step:,}/{progress.plan.steps:,}"]
-    if (point := progress.checked) is not None:
-        parts.append(f"held-out loss {point.held_out_loss:.4g}")
-        parts += [] if point.held_out_accuracy is None else [f"accuracy {point.held_out_accuracy:.1%}"]
-    return ", ".join(parts)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from . import output
-from .options import Json
+from .. import output
+from ..options import Json
 
 service = typer.Typer(help="Measure the oracle as a service.", no_args_is_help=True)
 Count = Annotated[int, typer.Option(min=1)]
@@ -21,7 +21,7 @@ def latency(
     as_json: Json = False,
 ) -> None:
     """The time of a one-row query, with a key and a durable ledger."""
-    from ..bench import service as benchmark
+    from ...bench import service as benchmark
 
     timings = benchmark.latency(calls, mlserver, runtime)
     lines = {
@@ -40,7 +40,7 @@ def scaling(
     as_json: Json = False,
 ) -> None:
     """Probes a second on one replica and on several, each pinned to a core."""
-    from ..bench import service as benchmark
+    from ...bench import service as benchmark
 
     output.result(asdict(benchmark.scaling(replicas, rows, probes, rounds)), as_json)
 
@@ -48,6 +48,6 @@ def scaling(
 @service.command()
 def soak(seconds: Count = 600, calls_a_second: Count = 20, as_json: Json = False) -> None:
     """An oracle's memory under a paced mix of calls."""
-    from ..bench import service as benchmark
+    from ...bench import service as benchmark
 
     output.result(asdict(benchmark.soak(seconds, calls_a_second)), as_json)

@@ -1,18 +1,18 @@
 """The commands of the certified defense."""
 
-import contextlib
 import csv
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from . import options, output, training
-from .options import Address, Budget, Data, Force, HeldOut, Json, PluginFile, PluginOut, grouped
+from .. import options, output
+from ..options import Address, Budget, Data, Force, HeldOut, Json, PluginFile, PluginOut, grouped
+from ..progress import counting_progress, training_progress
+from . import training
 
 if TYPE_CHECKING:
-    from ..defense import Certificates, Counting
+    from ...defense import Certificates
 
 _SIGMA = "The noise's standard deviation, in the input's units: 0.25 is a quarter of the range of pixels from 0 to 1."
 _METHODS = "auto, focused, mse, zo-ds, zo-ds-cge, zo-ae-ds or deepzero."
@@ -54,11 +54,11 @@ def defend(
     Beside FILE go its learning curve (FILE.csv, FILE.png), some denoised rows (FILE.denoised.png) and FILE.checkpoint.
     Run the same command again to resume a run that was stopped, or with a larger --budget to extend one.
     """
-    from .. import client, defense
+    from ... import client, defense
 
     picture = training.beside(out, "denoised.png")
     checkpoint = training.prepared(out, force, [*data, *(held_out or ()), plugin], picture)
-    with client.connect(address, **connection) as model, output.training_progress() as progress:
+    with client.connect(address, **connection) as model, training_progress() as progress:
         defended = defense.defend(
             model.using(plugin) if plugin else model,
             data,
@@ -108,8 +108,8 @@ def certify(
 
     With --out, run the same command again to resume a run that was stopped.
     """
-    from .. import client, defense
-    from ..client.data import as_rows
+    from ... import client, defense
+    from ...client.data import as_rows
     from . import certifying
 
     folder = certifying.Folder(out, force, baseline or [], bool(plugin))
@@ -153,9 +153,9 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """A label for each row. A smoothed model gives -1 where it abstains."""
-    from .. import client, defense
-    from ..client.scoring import labels
-    from ..core.storage import replacing
+    from ... import client, defense
+    from ...client.scoring import labels
+    from ...core.storage import replacing
 
     if sigma is None and (n, alpha, input, seed) != (100, 0.001, None, None):
         raise client.InvalidArgument("--n, --alpha, --input and --seed are for the smoothed model; give --sigma too")
@@ -175,24 +175,3 @@ def predict(
     with replacing(out) as partial, partial.open("w", newline="") as file:
         csv.writer(file).writerows([("row", "label"), *enumerate(found)])
     output.result(fields | {"table": str(out)}, as_json)
-
-
-@contextlib.contextmanager
-def counting_progress(more: str = "") -> Iterator[Callable[["Counting"], None]]:
-    """The cost and the traffic first, and then how far it is."""
-    from rich.filesize import decimal
-
-    with output.progress_bar() as bar:
-
-        def report(counting: "Counting") -> None:
-            quote = counting.quote
-            if not bar.started:
-                where = "the oracle draws the noise" if quote.noise == "oracle" else "each noisy row must travel"
-                cure = "" if quote.noise == "oracle" else " (the owner can spare that by mounting the plugin)"
-                cost = f"at most {quote.evaluations:,} evaluations and {decimal(quote.bytes)} of traffic"
-                bar.start(f"{quote.rows:,} rows take {cost}: {where}{cure}{more}")
-            else:
-                line = f"{counting.done:.0%}, {counting.evaluations:,} evaluations"
-                bar.show(counting.done, 1, line, counting.seconds_left)
-
-        yield report

@@ -22,8 +22,8 @@ def run(source: Path, settings: dict[str, Any], level: Level, ready: Callable[[S
     """If one process dies, all stop, with an error: restarting is for systemd or Kubernetes."""
     signals = running.caught(running.RELOAD)
 
-    from ..oracle.monitoring import note
-    from ..oracle.settings import read_settings
+    from ...oracle.hosting.monitoring import note
+    from ...oracle.settings import read_settings
 
     running.start_log(level)
     read, chosen = read_settings(source, settings), _devices(devices, settings)
@@ -59,7 +59,7 @@ def run(source: Path, settings: dict[str, Any], level: Level, ready: Callable[[S
 def _devices(asked: str, settings: dict[str, Any]) -> list[str]:
     import torch
 
-    from ..protos.errors import InvalidArgument
+    from ...protos.errors import InvalidArgument
 
     if "device" in settings:
         raise InvalidArgument("give --device or --devices, not both")
@@ -72,7 +72,7 @@ def _devices(asked: str, settings: dict[str, Any]) -> list[str]:
 
 def _later(address: str | None, number: int) -> str | None:
     """Port 0 stays: each process finds a free one."""
-    from ..protos.addresses import host_and_port
+    from ...protos.addresses import host_and_port
 
     if address is None:
         return None
@@ -85,7 +85,7 @@ def _replica(source: Path, settings: dict[str, Any], level: Level, pipe: Connect
 
     import torch
 
-    from ..protos.errors import BadModel, ZoracleError
+    from ...protos.errors import BadModel, ZoracleError
 
     parent, device = multiprocessing.parent_process(), settings["device"]
     assert parent is not None
@@ -98,7 +98,7 @@ def _replica(source: Path, settings: dict[str, Any], level: Level, pipe: Connect
 
 
 def _started(pipe: Connection, device: str) -> Started:
-    from ..protos.errors import BadModel
+    from ...protos.errors import BadModel
 
     try:
         report = pipe.recv()

@@ -9,12 +9,12 @@ from typing import Any
 
 import typer
 
-from ..client import RemoteModel
-from ..client.data import Rows
-from ..defense import Certificates
-from ..defense.fidelity import fidelity
-from ..protos.errors import BadFile, InvalidArgument, ZoracleError
-from . import output
+from ...client import RemoteModel
+from ...client.data import Rows
+from ...defense import Certificates
+from ...defense.fidelity import fidelity
+from ...protos.errors import BadFile, InvalidArgument, ZoracleError
+from .. import output
 
 _RESULTS = _JSON, _TABLE, _CURVE, _PICTURE = "certificates.json", "certificates.csv", "curve.png", "denoised.png"
 UNDEFENDED = "undefended"

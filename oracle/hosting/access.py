@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from ..core.description import Description
-from ..protos.errors import NotPermitted, PrivateModel, UnknownModel, VersionMismatch
-from .ledger import Caller
-from .model import Model
-from .mounting import Mount
+from ...core.description import Description
+from ...protos.errors import NotPermitted, PrivateModel, UnknownModel, VersionMismatch
+from ..ledger import Caller
+from ..model import Model
+from ..mounting import Mount
 
 
 @dataclass(frozen=True)

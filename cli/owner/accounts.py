@@ -4,18 +4,18 @@ import contextlib
 import csv
 import datetime
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, astuple, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from . import output
-from .options import Json
+from .. import output
+from ..options import Json
 
 if TYPE_CHECKING:
-    from ..oracle.ledger import Keys
+    from ...oracle.ledger import Keys
 
 keys = typer.Typer(help="Make keys, and set what each may ask and spend.", no_args_is_help=True)
 
@@ -45,7 +45,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a key and print its secret, which is not stored and cannot be shown again."""
-    from ..oracle.settings import read_settings
+    from ...oracle.settings import read_settings
 
     _require_one(budget, unlimited)
     private = read_settings(config, {"ledger": ledger}).private
@@ -144,7 +144,7 @@ def usage(
     as_json: Json = False,
 ) -> None:
     """Add up what each key was charged for each model, with both --since and --until included."""
-    from ..oracle import ledger as records
+    from ...oracle import ledger as records
 
     if as_csv and as_json:
         raise typer.BadParameter("give --csv or --json, not both")
@@ -154,13 +154,13 @@ def usage(
         lines = records.usage(store.database, since and since.date(), until and until.date(), key=name, daily=daily)
     rows = [[field.name for field in fields(records.Usage)], *map(astuple, lines)]
     if as_csv:
-        from ..core.cells import inert
+        from ...core.cells import inert
 
         csv.writer(text := io.StringIO()).writerows([*map(inert, row)] for row in rows)
         typer.echo(text.getvalue().encode(), nl=False)
     else:
         total = sum(line.evaluations for line in lines)
-        output.result({"usage": [*map(asdict, lines)], "evaluations": total}, as_json, columns(rows))
+        output.result({"usage": [*map(asdict, lines)], "evaluations": total}, as_json, output.columns(rows))
 
 
 @contextlib.contextmanager
@@ -168,9 +168,9 @@ def _opened(
     config: Path, ledger: str | None, *, create: bool = False, needs_keys: bool = True
 ) -> Iterator[tuple["Keys", list[str]]]:
     """The keys, and the names of the models that are served."""
-    from ..oracle.ledger import Database, Keys
-    from ..oracle.settings import read_settings
-    from ..protos.errors import InvalidArgument
+    from ...oracle.ledger import Database, Keys
+    from ...oracle.settings import read_settings
+    from ...protos.errors import InvalidArgument
 
     settings = read_settings(config, {"ledger": ledger})
     if needs_keys and not settings.keys:
@@ -197,7 +197,7 @@ def _changing(
 
 
 def _chosen(asked: list[str] | None, usual: list[str], known: list[str]) -> list[str]:
-    from ..protos.errors import UnknownModel
+    from ...protos.errors import UnknownModel
 
     if not asked and len(usual) > 1:
         raise UnknownModel(f"choose with --model among {', '.join(usual)}")
@@ -230,12 +230,4 @@ def _accounts(store: "Keys", name: str | None, as_json: bool) -> None:
         ]
         for a in accounts
     ]
-    output.result({"keys": [*map(asdict, accounts)]}, as_json, columns([header, *rows]))
-
-
-def columns(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) or "-" for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = [">" if any(isinstance(cell, int) for cell in column) else "<" for column in zip(*rows, strict=True)]
-    lines = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)) for row in cells]
-    return "\n".join(line.rstrip() for line in lines)
+    output.result({"keys": [*map(asdict, accounts)]}, as_json, output.columns([header, *rows]))

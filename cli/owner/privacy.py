@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from . import options, output
-from .accounts import Config, columns
-from .distilling import Trunk, module_from, stages
-from .options import Data, Json, grouped
+from .. import options, output
+from ..options import Data, Json, Trunk, grouped, module_from
+from ..progress import stages
+from .accounts import Config
 
 if TYPE_CHECKING:
-    from ..oracle.ledger import DataSets
+    from ...oracle.ledger import DataSets
 
 data_sets = typer.Typer(help="Give sensitive data its privacy budget, and share it among keys.", no_args_is_help=True)
 
@@ -44,7 +44,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Give sensitive data its one budget, which cannot change. Do this once, and never lose the ledger."""
-    from ..oracle import create_data_set
+    from ...oracle import create_data_set
 
     create_data_set(name, ledger, epsilon=epsilon, delta=delta)
     show(ledger, as_json)
@@ -53,8 +53,8 @@ def create(
 @data_sets.command("list")
 def show(ledger: Ledger = _LEDGER, as_json: Json = False) -> None:
     """Show each data set's budget and each key's share, as epsilon."""
-    from ..oracle.ledger import Database, DataSets
-    from ..protos.errors import InvalidArgument
+    from ...oracle.ledger import Database, DataSets
+    from ...protos.errors import InvalidArgument
 
     with Database(ledger, create=False) as database:
         if not database.exists:
@@ -62,7 +62,7 @@ def show(ledger: Ledger = _LEDGER, as_json: Json = False) -> None:
         lines = _budgets(DataSets(database))
     rows = [[f"{cell:.4g}" if isinstance(cell, float) else cell or "" for cell in line.values()] for line in lines]
     header = ["data set", "key", "delta", "epsilon", "spent", "remaining", "suggested teachers"]
-    output.result({"budgets": lines}, as_json, columns([header, *rows]))
+    output.result({"budgets": lines}, as_json, output.columns([header, *rows]))
 
 
 @data_sets.command()
@@ -74,7 +74,7 @@ def share(
     as_json: Json = False,
 ) -> None:
     """Set a key's share. The data set's own budget still holds over all keys together."""
-    from ..oracle import share_data_set
+    from ...oracle import share_data_set
 
     share_data_set(name, ledger, key=key, epsilon=epsilon)
     show(ledger, as_json)
@@ -104,7 +104,7 @@ def teachers(
     as_json: Json = False,
 ) -> None:
     """Train teachers on sensitive data, ready for `zoracle serve FOLDER/oracle.toml`."""
-    from .. import client, oracle
+    from ... import client, oracle
 
     if input_shape is not None and not all(size.isdecimal() and int(size) for size in input_shape.split("x")):
         raise typer.BadParameter("write --input-shape as 30 or 3x64x64")
@@ -151,7 +151,7 @@ def bring_teachers(
 
     By this you declare that no subject's rows reached two of them, or anything that they share.
     """
-    from .. import oracle
+    from ... import oracle
 
     config = oracle.bring_teachers(
         files, oracle.open_data_set(data_set, ledger), out, hint=hint, force=force, **settings
@@ -169,15 +169,15 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compare a student with its teachers. They answer without noise here, so keep the result to yourself."""
-    from ..bench.comparison import compared
-    from ..client import DataOptions
+    from ...bench.comparison import compared
+    from ...client import DataOptions
 
     fields = asdict(compared(config, student, data, model=model, options=DataOptions(**reading)))
     output.result(fields, as_json, output.table({k: v for k, v in fields.items() if not isinstance(v, dict)}))
 
 
 def _budgets(store: "DataSets") -> list[dict[str, Any]]:
-    from ..core.privacy import mu_within, suggested_teachers
+    from ...core.privacy import mu_within, suggested_teachers
 
     lines = []
     for data_set in store.all():

@@ -1,22 +1,15 @@
-"""`zoracle distill`, and what the owner's commands share with it."""
+"""`zoracle distill`."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from . import options, output
-from .options import Address, Json, grouped
+from .. import options, output
+from ..options import Address, Json, Trunk, grouped, module_from
+from ..progress import stages
 
-if TYPE_CHECKING:
-    from ..client.local.fitting import Stage, Watcher
-
-Trunk = Annotated[
-    str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Gives a public, frozen module of features.")
-]
 _METHOD: options.Group = {
     "rows": (int, "The rows to ask about; by default as many as the noise leaves useful."),
     "rounds": (int, "The queries to share them among."),
@@ -55,9 +48,9 @@ def distill(
 
     Answers are saved as they arrive. With the same data, epsilon and method, a later run uses them at no new cost.
     """
-    from .. import client
-    from ..client import distilling
-    from ..core.storage import replacing
+    from ... import client
+    from ...client import distilling
+    from ...core.storage import replacing
 
     report = Path(f"{out}.json")
     for path in (out, report):
@@ -91,40 +84,3 @@ def distill(
     output.result(fields, as_json, output.table(plain | {"accuracy": made.accuracy.overall} | by_class))
     for note in made.notes:
         output.say(f"note: {note}")
-
-
-def module_from(where: str, seed: int, required: bool = False) -> Any:
-    """The module that the user's FILE.py:FUNCTION makes. Unless one is `required`, a plain name passes through."""
-    from torch import nn
-
-    from ..client.local.fitting import seeded
-    from ..core.functions import function_at
-    from ..protos.errors import InvalidArgument
-
-    if ":" not in where and not required:
-        return where
-    function = function_at(where)
-    try:
-        with seeded(seed):
-            module = function()
-    except Exception as error:
-        raise InvalidArgument(f"{where} failed: {type(error).__name__}: {error}") from error
-    if not isinstance(module, nn.Module):
-        raise InvalidArgument(f"{where} gives a {type(module).__name__}, not a torch.nn.Module")
-    return module
-
-
-@contextlib.contextmanager
-def stages() -> Iterator["Watcher"]:
-    with output.progress_bar() as bar:
-        seen: set[str] = set()
-
-        def report(stage: "Stage") -> None:
-            line = f"{stage.name}: {stage.done:,}/{stage.total:,}" if stage.total else stage.name
-            if bar.started:
-                bar.show(stage.done, stage.total or 1, line, None, stage.name not in seen)
-            else:
-                bar.start(line)
-            seen.add(stage.name)
-
-        yield report

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from . import options, output
-from .defending import Draws, FreeSteps, Radii, Sequential, Sigma, SomeRows
-from .options import Data, Json, Source, grouped
+from .. import options, output
+from ..caller.defending import Draws, FreeSteps, Radii, Sequential, Sigma, SomeRows
+from ..options import Data, Json, Source, grouped
 
 _METHODS = "undefended, backpropagation, or a method of `defend`. Repeatable; by default seven."
 
@@ -33,8 +33,8 @@ def defense(
     as_json: Json = False,
 ) -> None:
     """Certified accuracy of the defense's methods on one model, at one budget."""
-    from ..bench.defense import COMPARED, Trial, compared
-    from ..client import DataOptions
+    from ...bench.defense import COMPARED, Trial, compared
+    from ...client import DataOptions
 
     training = {"free_steps": free_steps, "device": engine.get("device", "auto")}
     certifying = {"n": n, "radius": radius, "sequential": sequential, "rows": rows}

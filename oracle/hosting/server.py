@@ -12,15 +12,15 @@ import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from ..core.storage import PathLike
-from ..protos.addresses import host_and_port
-from ..protos.errors import BadModel, InvalidArgument, LedgerDown
+from ...core.storage import PathLike
+from ...protos.addresses import host_and_port
+from ...protos.errors import BadModel, InvalidArgument, LedgerDown
+from ..model import Model
+from ..private import service as private_service
+from ..settings import read_settings
 from . import network, service
-from .embedding import Oracle
-from .model import Model
 from .monitoring import note
-from .private import service as private_service
-from .settings import read_settings
+from .oracle import Oracle
 
 _HEALTH_THREADS = 4
 _WATCH_SECONDS = 1.0

@@ -1,8 +1,8 @@
 """Loading all that the settings name."""
 
-from ..protos.errors import BadModel
-from .model import Model, load
-from .settings import OracleSettings
+from ...protos.errors import BadModel
+from ..model import Model, load
+from ..settings import OracleSettings
 
 
 def load_models(settings: OracleSettings) -> tuple[dict[str, Model], list[str]]:

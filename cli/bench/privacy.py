@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from . import output
-from .accounts import columns
-from .options import Json
+from .. import output
+from ..options import Json
 
 
 def audit(
@@ -16,13 +15,13 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Attack the privacy mechanism through a real server, as it is and with two planted faults."""
-    from ..bench import audit as attack
+    from ...bench import audit as attack
 
     findings = attack.audit(trials, epsilon, output.say)
     verdicts = {(False, True): "holds", (False, False): "BROKEN", (True, True): "caught", (True, False): "MISSED"}
     rows = [[f.case, f"{f.claimed_mu:.3f}", f"{f.audited_mu:.3f}", verdicts[f.planted, f.passed]] for f in findings]
     passed, header = all(one.passed for one in findings), ["case", "claimed mu", "audited mu", "verdict"]
-    output.result({"ok": passed, "findings": [*map(asdict, findings)]}, as_json, columns([header, *rows]))
+    output.result({"ok": passed, "findings": [*map(asdict, findings)]}, as_json, output.columns([header, *rows]))
     raise typer.Exit(not passed)
 
 
@@ -32,6 +31,6 @@ def teachers(
     as_json: Json = False,
 ) -> None:
     """Time training teachers on 50,000 made-up images of 28×28, with 10,000 public; and one query through gRPC."""
-    from ..bench.distillation import timed_teachers
+    from ...bench.distillation import timed_teachers
 
     output.result(asdict(timed_teachers(count, rows)), as_json)

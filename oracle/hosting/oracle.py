@@ -11,18 +11,18 @@ from typing import Any, Self
 import grpc
 from prometheus_client import CollectorRegistry
 
-from ..core.storage import PathLike
-from ..protos.errors import BadModel
+from ...core.storage import PathLike
+from ...protos.errors import BadModel
+from ..ledger import Database, Keys, Ledger
+from ..model import Model
+from ..private.catalog import load_private
+from ..private.ensemble import Ensemble
+from ..private.service import PrivateService
+from ..settings import OracleSettings, read_settings
 from .catalog import load_models
 from .guard import Guard
-from .ledger import Database, Keys, Ledger
-from .model import Model
 from .monitoring import note
-from .private.catalog import load_private
-from .private.ensemble import Ensemble
-from .private.service import PrivateService
 from .service import Service
-from .settings import OracleSettings, read_settings
 
 # For the calls that are being refused while the queue is full.
 _SPARE_THREADS = 8

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from . import options, output
-from .budget_benchmark import Folder, Simulate
-from .options import Data, Json, grouped
+from .. import options, output
+from ..options import Data, Json, grouped
+from ..progress import training_progress
+from .budgets import Folder, Simulate
 
 Network = Annotated[Literal["cnn", "resnet20"], typer.Option(help="DeepZero's CNN of 6,670 weights, or ResNet-20.")]
 
@@ -33,11 +34,11 @@ def train(
     as_json: Json = False,
 ) -> None:
     """The test accuracy of a method."""
-    from ..bench import scratch
-    from ..client import DataOptions
+    from ...bench import scratch
+    from ...client import DataOptions
 
     experiment = scratch.Experiment(network, data, out, seed, DataOptions(**reading), engine)
-    with output.training_progress() as progress:
+    with training_progress() as progress:
         found = scratch.train(
             experiment, method, test, budget=budget, minutes=minutes, rows=rows, simulate=simulate, progress=progress
         )
@@ -57,8 +58,8 @@ def shares(
     as_json: Json = False,
 ) -> None:
     """Each layer's share at 90% sparsity: by grasp (autograd), zo-grasp, zo-grasp-fresh, uniform and root."""
-    from ..bench import scratch
-    from ..client import DataOptions
+    from ...bench import scratch
+    from ...client import DataOptions
 
     experiment = scratch.Experiment(network, data, out, seed, DataOptions(**reading), engine)
     with experiment.model(simulate=False) as model:
@@ -86,8 +87,8 @@ def follow(
     as_json: Json = False,
 ) -> None:
     """How closely the loss under real probes follows the simulated one, step by step."""
-    from ..bench import scratch
-    from ..client import DataOptions
+    from ...bench import scratch
+    from ...client import DataOptions
 
     experiment = scratch.Experiment(network, data, out, seed, DataOptions(**reading), engine)
     output.result(scratch.follow(experiment, steps, rows, probes), as_json)

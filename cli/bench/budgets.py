@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from . import options, output
-from .options import Force, Json, Loss, grouped
+from .. import options, output
+from ..options import Force, Json, Loss, grouped
 
 if TYPE_CHECKING:
-    from ..bench.budgets import Task
+    from ...bench.budgets import Task
 
 Folder = Annotated[Path, typer.Option(metavar="DIR", help="Keeps the work; the same command goes on from it.")]
 Simulate = Annotated[bool, typer.Option("--simulate", help="Answer probes from autograd.")]
@@ -51,8 +51,8 @@ def budgets(
         raise typer.BadParameter("a model of your own needs --data and at least one --budget")
     if not source and (data or test or tunable or loss or connection or reading):
         raise typer.BadParameter("options of data and connections need an ADDRESS or a MODEL.onnx")
-    from ..bench.budgets import Results, benchmark, built_in, harness, own_task, report, rivals, studies
-    from ..client import DataOptions
+    from ...bench.budgets import Results, benchmark, built_in, harness, own_task, report, rivals, studies
+    from ...client import DataOptions
 
     for given, known in ((task, built_in.TASKS), (study, studies.STUDIES)):
         if unknown := [name for name in given or () if name not in known]:
@@ -94,9 +94,9 @@ def budgets(
 
 @contextlib.contextmanager
 def _model(source: str, tunable: list[str] | None, simulate: bool, connection: dict[str, Any]) -> Iterator[Any]:
-    from ..bench.simulated import simulated
-    from ..client import connect
-    from ..oracle import serve
+    from ...bench.simulated import simulated
+    from ...client import connect
+    from ...oracle import serve
 
     local = Path(source).suffix.lower() in (".onnx", ".toml")
     if not local and (tunable or simulate):

@@ -11,19 +11,19 @@ from typing import Any
 
 import grpc
 
-from ..core.query import Answer, Query
-from ..core.validation import checked, is_quick, require_within_limits
-from ..protos import codec, errors
-from ..protos import oracle_pb2 as pb
-from . import planning, replies, voting
+from ...core.query import Answer, Query
+from ...core.validation import checked, is_quick, require_within_limits
+from ...protos import codec, errors
+from ...protos import oracle_pb2 as pb
+from .. import planning, replies, voting
+from ..ledger import Caller, Charge, Ledger, Order
+from ..model import Model
+from ..offsets import Expansion
+from ..settings import OracleSettings
+from ..turns import Turns
 from .access import View, view
 from .guard import Call, Guard
-from .ledger import Caller, Charge, Ledger, Order
-from .model import Model
 from .monitoring import note
-from .offsets import Expansion
-from .settings import OracleSettings
-from .turns import Turns
 
 NAME = pb.DESCRIPTOR.services_by_name["Oracle"].full_name
 _ID_CHARACTERS = 200

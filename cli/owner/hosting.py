@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from . import options, output, reports, running, supervising
-from .options import Force, Json, Source, grouped
+from .. import options, output, reports
+from ..options import Force, Json, Source, grouped
+from . import running, supervising
 
 if TYPE_CHECKING:
-    from ..core.description import Description
-    from ..oracle import Report
+    from ...core.description import Description
+    from ...oracle import Report
 
 
 @grouped(settings=options.SERVING)
 def check(source: Source, settings: dict[str, Any], as_json: Json = False) -> None:
     """Show what would be served, by which path, and every problem."""
-    from .. import oracle
+    from ... import oracle
 
     report = oracle.check(source, **settings)
     lines = [*(f"note: {note}" for note in report.notes), *(f"problem: {problem}" for problem in report.problems)]
@@ -71,10 +72,10 @@ def apply(
     """Bake a plugin into a plain ONNX file."""
     import torch
 
-    from .. import oracle
-    from ..client import DataOptions, Plugin
-    from ..client.data import as_rows
-    from ..client.scoring import batches
+    from ... import oracle
+    from ...client import DataOptions, Plugin
+    from ...client.data import as_rows
+    from ...client.scoring import batches
 
     def inputs(description: "Description") -> Any:
         rows = as_rows(data or [], description, DataOptions(**reading))

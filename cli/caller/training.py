@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from . import output
+from .. import output
 
 if TYPE_CHECKING:
-    from ..client import Trained
+    from ...client import Trained
 
 
 def beside(out: Path, ending: str) -> Path:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import grpc
 
-from ..protos import errors
-from .ledger import Caller, Keys
-from .ledger.tables import ANYONE
+from ...protos import errors
+from ..ledger import Caller, Keys
+from ..ledger.tables import ANYONE
+from ..settings import OracleSettings
+from ..turns import Queue
 from .monitoring import Metrics, note
-from .settings import OracleSettings
-from .turns import Queue
 
 
 @dataclass

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.description import Description
-from ..core.storage import PathLike
-from ..protos.errors import BadModel
+from ...core.description import Description
+from ...core.storage import PathLike
+from ...protos.errors import BadModel
+from ..ledger import Account, Database, Keys
+from ..model import Model
+from ..private.catalog import PrivateReport, load_private, private_report
+from ..settings import OracleSettings, read_settings
 from .catalog import load_models
-from .ledger import Account, Database, Keys
-from .model import Model
 from .network import network_problems
-from .private.catalog import PrivateReport, load_private, private_report
-from .settings import OracleSettings, read_settings
 
 _EXPOSES = {
     "labels": "a caller can train an imitation, and map the decision boundary",

@@ -4,9 +4,9 @@ import ssl
 
 import grpc
 
-from ..protos.addresses import host_and_port, is_loopback
-from ..protos.errors import BadModel, InvalidArgument
-from .settings import OracleSettings, TlsSettings
+from ...protos.addresses import host_and_port, is_loopback
+from ...protos.errors import BadModel, InvalidArgument
+from ..settings import OracleSettings, TlsSettings
 
 # What a server needs for the oracle's guards to hold, and for its clients to be served.
 SERVER_OPTIONS = (

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from ..oracle import Server
-    from ..oracle.check import ModelReport
-    from ..oracle.private.catalog import PrivateReport
+    from ...oracle import Server
+    from ...oracle.hosting.check import ModelReport
+    from ...oracle.private.catalog import PrivateReport
 
 Level = Literal["debug", "info", "warning", "error"]
 RELOAD: int | None = getattr(signal, "SIGHUP", None)  # Windows has none
@@ -38,10 +38,10 @@ def run(
     """Serve until a signal says to stop, or until it is no longer `wanted`."""
     signals = caught(RELOAD)  # else one that came during loading would end the process
 
-    from .. import oracle
-    from ..oracle.check import model_report
-    from ..oracle.monitoring import note
-    from ..oracle.private.catalog import private_report
+    from ... import oracle
+    from ...oracle.hosting.check import model_report
+    from ...oracle.hosting.monitoring import note
+    from ...oracle.private.catalog import private_report
 
     start_log(level)
     with oracle.serve(source, **settings) as server:
@@ -62,7 +62,7 @@ def run(
 
 
 def start_log(level: Level) -> None:
-    from ..oracle.monitoring import JsonLines, log
+    from ...oracle.hosting.monitoring import JsonLines, log
 
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines())
@@ -87,8 +87,8 @@ def next_signal(signals: "queue.SimpleQueue[int]") -> int | None:
 
 
 def _reload(server: "Server") -> None:
-    from ..oracle.monitoring import note
-    from ..protos.errors import ZoracleError
+    from ...oracle.hosting.monitoring import note
+    from ...protos.errors import ZoracleError
 
     try:
         server.reload()

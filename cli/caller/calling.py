@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from . import options, output, reports, training
-from .options import Address, Budget, Data, Force, HeldOut, Json, Loss, PluginFile, PluginOut, grouped
+from .. import options, output, reports
+from ..options import Address, Budget, Data, Force, HeldOut, Json, Loss, PluginFile, PluginOut, grouped
+from ..progress import training_progress
+from . import training
 
 _METHODS = "auto, cross-adam, sparse-adam, deepzero, mezo, low-rank, front-end, colour, affine or prompt."
 
@@ -14,7 +16,7 @@ _METHODS = "auto, cross-adam, sparse-adam, deepzero, mezo, low-rank, front-end, 
 @grouped(connection=options.CONNECTION)
 def describe(address: Address, connection: dict[str, Any], as_json: Json = False) -> None:
     """Show what an oracle offers. This costs nothing."""
-    from ..client import connect
+    from ...client import connect
 
     with connect(address, **connection) as model:
         fields, text = reports.described(model)
@@ -32,7 +34,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model, with or without a plugin, for one evaluation a row."""
-    from .. import client
+    from ... import client
 
     with client.connect(address, **connection) as model:
         used = model.using(plugin) if plugin else model
@@ -63,10 +65,10 @@ def tune(
     Beside FILE go its learning curve (FILE.csv, FILE.png) and FILE.checkpoint. Run the same command again to resume
     a run that was stopped, or with a larger --budget to extend one.
     """
-    from .. import client
+    from ... import client
 
     checkpoint = training.prepared(out, force, [*data, *(held_out or ()), plugin])
-    with client.connect(address, **connection) as model, output.training_progress() as progress:
+    with client.connect(address, **connection) as model, training_progress() as progress:
         tuned = client.tune(
             model.using(plugin) if plugin else model,
             data,
@@ -101,7 +103,7 @@ def plan(
 
     It also measures the loss's noise and curvature.
     """
-    from .. import client
+    from ... import client
 
     with client.connect(address, **connection) as model:
         found = client.plan(

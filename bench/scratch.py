@@ -34,9 +34,9 @@ from ..client import (
     tune,
 )
 from ..client.data import Data
+from ..client.estimating.shares import grasp_scores, strongest
 from ..client.methods import Method
 from ..client.scoring import labelled_rows
-from ..client.shares import grasp_scores, strongest
 from ..core.devices import seeded
 from ..core.storage import replacing
 from ..oracle import serve

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ..client import RemoteModel, ZoracleError, connect, export
-from ..client.channels import Security
+from ..client.backends.channels import Security
 from ..core.devices import seeded
 from ..core.offset import Offset
 from ..core.probes import InputDirections, WeightCoordinates, WeightDirections

@@ -43,7 +43,7 @@ def description_text(model: "Description", **more: Any) -> str:
 
 def described(model: "RemoteModel") -> tuple[dict[str, Any], str]:
     """A connected model and what is left to spend on it, for JSON and for people."""
-    from ..client.private import Teachers
+    from ..client.backends.private import Teachers
 
     left = model.remaining
     more: dict[str, Any] = {"evaluations_left": "no limit" if left is None else left}

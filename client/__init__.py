@@ -14,13 +14,13 @@ from ..protos.errors import (
 from .connection import connect
 from .data import DataOptions
 from .distilling import Distilled, Propagate, Rona, distill
-from .estimators import CGE, RGE, SparseCGE
-from .input_gradient import InputProbing
+from .estimating.estimators import CGE, RGE, SparseCGE
+from .estimating.input_gradient import InputProbing
+from .estimating.shares import root_shares, zo_grasp
 from .methods import AskTell, CrossAdam, DeepZero, FrontEndMethod, MeZO, Recipe, SparseAdam
 from .model import RemoteModel
 from .planning import Forecast, plan
 from .scoring import Score, evaluate
-from .shares import root_shares, zo_grasp
 from .teachers import train_teachers
 from .training import Progress, Trained
 from .tuning import tune

@@ -7,13 +7,13 @@ from typing import Unpack
 
 from ..core.storage import PathLike
 from ..protos.errors import InvalidArgument, NotAnOracle, PrivateModel, Unreachable
-from .backend import Backend, Meter
-from .channels import Security, addresses, with_metadata
+from .backends.backend import Backend, Meter
+from .backends.channels import Security, addresses, with_metadata
+from .backends.open_inference import Declared, OpenInferenceBackend
+from .backends.private import Teachers
+from .backends.replicas import Replica, Replicas
+from .backends.transport import OracleBackend
 from .model import RemoteModel
-from .open_inference import Declared, OpenInferenceBackend
-from .private import Teachers
-from .replicas import Replica, Replicas
-from .transport import OracleBackend
 
 PATIENCE_VARIABLE = "ZORACLE_PATIENCE"
 

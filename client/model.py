@@ -18,9 +18,9 @@ from ..core.query import Answer, Query
 from ..core.storage import PathLike
 from ..core.validation import checked, checked_offset
 from ..protos.errors import InvalidArgument, WrongDtype
-from .backend import Backend, Tag, by_draws, by_passes
-from .input_gradient import InputGradient, InputProbing, with_gradient
-from .private import Teachers
+from .backends.backend import Backend, Tag, by_draws, by_passes
+from .backends.private import Teachers
+from .estimating.input_gradient import InputGradient, InputProbing, with_gradient
 
 Array = torch.Tensor | np.ndarray | Sequence[Any]
 Inputs = Array | Mapping[str, Array]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..protos.errors import BudgetExhausted, NotFinite, ZoracleError
-from .calibration import eigenvalue_passes, top_eigenvalue
 from .data import Data, DataOptions
+from .estimating.calibration import eigenvalue_passes, top_eigenvalue
 from .methods import Method
 from .methods.calibrating import Calibrating
 from .methods.spaces import dimension, weight_gauge

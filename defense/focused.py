@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..client import InputProbing, RemoteModel
-from ..client.input_gradient import CALIBRATION_EVALUATIONS, calibrated
+from ..client.estimating.input_gradient import CALIBRATION_EVALUATIONS, calibrated
 from ..core.losses import NO_LABEL
 from ..protos.errors import InvalidArgument
 from .denoisers import Denoiser

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ..client import InputProbing, RemoteModel, SparseCGE, root_shares
-from ..client.backend import by_passes
-from ..client.input_gradient import estimated
+from ..client.backends.backend import by_passes
+from ..client.estimating.input_gradient import estimated
 from ..core.probes import InputCoordinates
 from ..core.query import Answer, Query
 from ..protos.errors import InvalidArgument

@@ -15,7 +15,7 @@ from services import write_config
 from wire import ask, bearer, named, outcome, raw, request
 
 from zoracle.client import connect, tune
-from zoracle.client.channels import Security
+from zoracle.client.backends.channels import Security
 from zoracle.oracle import SERVER_OPTIONS, add_oracle, check, serve
 from zoracle.oracle.ledger import PERMISSIONS, Keys
 from zoracle.protos import errors

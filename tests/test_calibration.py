@@ -14,8 +14,8 @@ from support import seeded, served, write_graph
 from zoracle.bench.budgets import quadratics
 from zoracle.bench.demos import digits
 from zoracle.client import BudgetExhausted, CrossAdam, evaluate, plan, tune
-from zoracle.client.calibration import calibrate, calibration_passes, local_gauge
-from zoracle.client.crosses import Cross
+from zoracle.client.estimating.calibration import calibrate, calibration_passes, local_gauge
+from zoracle.client.estimating.crosses import Cross
 from zoracle.client.methods.layout import rows_by_loss
 from zoracle.client.tuning import Job
 from zoracle.protos.errors import NoSignal

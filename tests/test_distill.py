@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from zoracle.bench.distillation import distill_demo
 from zoracle.cli.main import app
 from zoracle.client import Propagate, Rona, connect, distill
+from zoracle.client.backends.private import Teachers
 from zoracle.client.distilling import beliefs, selection
-from zoracle.client.private import Teachers
 from zoracle.core.privacy import mu_of, onto_simplex
 from zoracle.core.private_query import PrivateAnswer
 from zoracle.oracle import bring_teachers, create_data_set, serve

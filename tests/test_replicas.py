@@ -19,8 +19,8 @@ from support import relative_error
 from wire import raw
 
 from zoracle.client import connect, tune
-from zoracle.client.backend import Tag
-from zoracle.client.transport import OracleBackend
+from zoracle.client.backends.backend import Tag
+from zoracle.client.backends.transport import OracleBackend
 from zoracle.oracle import serve
 from zoracle.oracle.ledger import PERMISSIONS, Database, Keys, Ledger, usage
 from zoracle.oracle.ledger.tables import CHARGES
@@ -164,7 +164,7 @@ def test_tuning_is_the_same_on_one_replica_or_three_and_whichever_are_lost(net_f
 
 
 def test_a_replica_that_hangs_or_is_missing_is_passed_over(net_file, server, batch, monkeypatch):
-    monkeypatch.setattr("zoracle.client.transport.FREE_CALL_SECONDS", 0.5)
+    monkeypatch.setattr("zoracle.client.backends.transport.FREE_CALL_SECONDS", 0.5)
     with OracleProcess(net_file, tunable="*") as frozen:
         with connect(f"127.0.0.1:{free_port()},{frozen.address},{server.address}") as model:
             assert len(model.loss(*batch)) == 12

@@ -13,7 +13,7 @@ from support import coordinate_moves, exact_differences, relative_error, served,
 from wire import ask, outcome, raw, request
 
 from zoracle.client import connect
-from zoracle.client.splitting import pieces
+from zoracle.client.backends.splitting import pieces
 from zoracle.core import probes
 from zoracle.core.description import Description, Tunable
 from zoracle.core.offset import Offset

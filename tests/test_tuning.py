@@ -31,9 +31,9 @@ from zoracle.client import (
     evaluate,
     tune,
 )
+from zoracle.client.backends.transport import OracleBackend
 from zoracle.client.methods.coordinates import crop_and_flip
 from zoracle.client.training.checkpoint import Checkpoint
-from zoracle.client.transport import OracleBackend
 from zoracle.oracle import apply, serve
 from zoracle.protos.errors import BadFile, EmptyBatch, NotFinite, VersionMismatch
 

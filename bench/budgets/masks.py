@@ -7,10 +7,10 @@ import torch
 
 from ...client import RemoteModel, Score, SparseCGE
 from ...client.data import Batch
-from ...client.estimators import Estimator
+from ...client.estimating.estimators import Estimator
+from ...client.estimating.shares import grasp_scores, strongest
 from ...client.methods.recipe import Recipe, RecipeLearner
 from ...client.methods.spaces import SpaceLoss
-from ...client.shares import grasp_scores, strongest
 from ...client.training import Learner, Setting
 from ...client.training.learner import Tensors
 from ...core import storage

@@ -12,7 +12,7 @@ import torch
 from scipy.optimize import brentq
 
 from ...client import RGE
-from ...client.calibration import Calibration, calibrate, local_gauge, top_eigenvalue
+from ...client.estimating.calibration import Calibration, calibrate, local_gauge, top_eigenvalue
 from . import charts
 from .page import table, tag
 

@@ -12,7 +12,7 @@ from ...core import storage
 from ...core.privacy import epsilon_of_cost, limit_of, mu_within
 from ...core.private_query import PrivateAnswer, PrivateBudget, PrivateQuery, checked_private
 from ...protos.errors import BadFile, BudgetExhausted
-from ..private import Teachers
+from ..backends.private import Teachers
 
 _KIND, _FORMAT_VERSION = "answers", 1
 

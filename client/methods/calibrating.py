@@ -8,8 +8,8 @@ from dataclasses import astuple
 import torch
 from torch import Tensor
 
-from ..calibration import Calibration, Gauge, calibrate, calibration_passes
 from ..data import Batch
+from ..estimating.calibration import Calibration, Gauge, calibrate, calibration_passes
 from ..model import RemoteModel
 from ..training import Setting
 from ..training.learner import Tensors

@@ -12,10 +12,10 @@ from ...core import storage
 from ...core.signs import derive_seed
 from ...protos.errors import InvalidArgument
 from ..data import Batch, image_layout
-from ..estimators import SparseCGE
+from ..estimating.estimators import SparseCGE
+from ..estimating.shares import root_shares, zo_grasp
 from ..model import RemoteModel
 from ..scoring import Score
-from ..shares import root_shares, zo_grasp
 from ..training import Learner, Setting
 from ..training.learner import Tensors, cosine
 from .spaces import SpaceLoss, Weights, coordinate_mu

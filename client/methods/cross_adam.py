@@ -11,10 +11,10 @@ from torch import nn
 from ...core import storage
 from ...core.probes import WeightCoordinates, WeightDirections, WeightProbes
 from ...core.signs import derive_seed
-from ..calibration import Calibration
-from ..crosses import Cross, are_outer_products, trial_block, worth_testing
 from ..data import Batch
-from ..estimators import fill_gradients, require_finite, step_seeds
+from ..estimating.calibration import Calibration
+from ..estimating.crosses import Cross, are_outer_products, trial_block, worth_testing
+from ..estimating.estimators import fill_gradients, require_finite, step_seeds
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting

@@ -9,7 +9,7 @@ from ...core.devices import seeded
 from ...core.query import Query
 from ...core.signs import derive_seed
 from ..data import Batch
-from ..input_gradient import CALIBRATION_EVALUATIONS, InputProbing, calibrated
+from ..estimating.input_gradient import CALIBRATION_EVALUATIONS, InputProbing, calibrated
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting

@@ -14,10 +14,10 @@ from ...core.plugin import Plugin
 from ...core.probes import WeightDirections, WeightProbes
 from ...protos.errors import InvalidArgument
 from .. import front_ends
-from ..calibration import Gauge, moving_gauge
 from ..data import Batch, image_layout
+from ..estimating.calibration import Gauge, moving_gauge
+from ..estimating.objective import probed
 from ..model import RemoteModel
-from ..objective import probed
 from ..training import Setting
 from ..training.learner import Tensors
 from .spaces import Batches, Space, Weights, row_losses

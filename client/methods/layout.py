@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..calibration import Calibration
-from ..shares import root_counts
+from ..estimating.calibration import Calibration
+from ..estimating.shares import root_counts
 from ..training import Setting
 
 _FEWEST_ROWS, _FEWEST_FOR_STATISTICS, _MOST_ROWS = 4, 32, 256

@@ -10,9 +10,9 @@ from ...core.plugin import Plugin
 from ...core.probes import WeightDirections
 from ...core.query import Query
 from ...protos.errors import NotFinite
-from ..calibration import Calibration
 from ..data import Batch
-from ..estimators import step_seeds
+from ..estimating.calibration import Calibration
+from ..estimating.estimators import step_seeds
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..data import Batch
-from ..estimators import Estimator
+from ..estimating.estimators import Estimator
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting

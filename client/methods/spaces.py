@@ -13,10 +13,10 @@ from ...core.plugin import Plugin
 from ...core.probes import WeightDirections, WeightProbes
 from ...core.query import Answer, Query
 from ...protos.errors import InvalidArgument
-from ..calibration import Gauge
 from ..data import Batch
+from ..estimating.calibration import Gauge
+from ..estimating.objective import Parameters
 from ..model import RemoteModel
-from ..objective import Parameters
 from ..training import Setting
 from ..training.learner import Tensors
 

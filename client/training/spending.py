@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from ..backend import Tag
+from ..backends.backend import Tag
 from ..model import RemoteModel
 
 Done = Callable[[], AbstractContextManager[None]]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..core.description import Description
-from ..core.noise import Noise
-from ..core.probes import (
+from ...core.description import Description
+from ...core.noise import Noise
+from ...core.probes import (
     InputBasis,
     InputCoordinates,
     InputCosines,
@@ -18,7 +18,7 @@ from ..core.probes import (
     WeightCoordinates,
     WeightDirections,
 )
-from ..core.query import Answer, Query
+from ...core.query import Answer, Query
 
 # Each request repeats the unprobed pass and the round trip, which less work than this would not repay.
 _LEAST_PASSES, _LEAST_EVALUATIONS = 2, 256

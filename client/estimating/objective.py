@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar, runtime_checkable
 
 import torch
 
-from ..core.probes import WeightCoordinates, WeightProbes
+from ...core.probes import WeightCoordinates, WeightProbes
 
 Parameters = Mapping[str, torch.Tensor]
 T = TypeVar("T")

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import grpc
 import torch
 
-from ..core.description import Description
-from ..core.offset import Offset
-from ..core.probes import WeightDirections
-from ..core.query import Answer, Query
-from ..core.validation import is_quick
-from ..protos import codec, errors
-from ..protos import oracle_pb2 as pb
+from ...core.description import Description
+from ...core.offset import Offset
+from ...core.probes import WeightDirections
+from ...core.query import Answer, Query
+from ...core.validation import is_quick
+from ...protos import codec, errors
+from ...protos import oracle_pb2 as pb
 from .backend import Meter, assembled
 from .channels import Metadata
 from .offsets import in_full

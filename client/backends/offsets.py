@@ -3,8 +3,8 @@
 import threading
 from collections import OrderedDict
 
-from ..core.description import Description
-from ..core.offset import Offset
+from ...core.description import Description
+from ...core.offset import Offset
 
 _REMEMBERED = 64
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import grpc
 
-from ..core.storage import PathLike
-from ..protos.addresses import host_and_port, is_loopback
-from ..protos.errors import BadFile, InvalidArgument
+from ...core.storage import PathLike
+from ...protos.addresses import host_and_port, is_loopback
+from ...protos.errors import BadFile, InvalidArgument
 
 Metadata = tuple[tuple[str, str], ...]
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from ..core.description import Description
-from ..core.probes import InputBasis, InputCoordinates, InputCosines, InputDirections, InputProbes
-from ..core.query import Answer, Query
-from ..core.signs import derive_seed
-from ..protos.errors import InvalidArgument, NoSignal, NotFinite
-from .data import image_layout
+from ...core.description import Description
+from ...core.probes import InputBasis, InputCoordinates, InputCosines, InputDirections, InputProbes
+from ...core.query import Answer, Query
+from ...core.signs import derive_seed
+from ...protos.errors import InvalidArgument, NoSignal, NotFinite
+from ..data import image_layout
 
 if TYPE_CHECKING:
-    from .model import RemoteModel
+    from ..model import RemoteModel
 
 Kind = Literal["coordinates", "directions", "cosines"]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from ..protos import errors, oracle_pb2_grpc
+from ...protos import errors, oracle_pb2_grpc
 from .offsets import SentOffsets
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ import grpc
 import numpy as np
 import torch
 
-from ...protos import codec, errors
-from ...protos import open_inference_pb2 as pb
-from ...protos.oracle_pb2 import Tensor
+from ....protos import codec, errors
+from ....protos import open_inference_pb2 as pb
+from ....protos.oracle_pb2 import Tensor
 from ..backend import Meter
 
 # The protocol's name for a dtype, and the field of its typed contents; float16 travels raw only.

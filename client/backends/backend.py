@@ -7,11 +7,11 @@ from typing import Protocol
 
 import torch
 
-from ..core.description import Description
-from ..core.losses import NO_LABEL
-from ..core.probes import InputProbes
-from ..core.query import UNPROBED_FIELDS, Answer, Query
-from ..protos.errors import BudgetExhausted, InvalidArgument
+from ...core.description import Description
+from ...core.losses import NO_LABEL
+from ...core.probes import InputProbes
+from ...core.query import UNPROBED_FIELDS, Answer, Query
+from ...protos.errors import BudgetExhausted, InvalidArgument
 
 _VALUES_AT_ONCE = 1 << 22
 

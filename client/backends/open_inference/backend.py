@@ -7,12 +7,12 @@ from typing import get_args
 import grpc
 import torch
 
-from ...core import losses
-from ...core.description import Description, Input, fits
-from ...core.outputs import chosen_output, could_be, head_for
-from ...core.query import Answer, Query
-from ...core.trial import Trial, agree, sizings
-from ...protos.errors import BadModel, InvalidArgument, ModelFailed, NotPermitted
+from ....core import losses
+from ....core.description import Description, Input, fits
+from ....core.outputs import chosen_output, could_be, head_for
+from ....core.query import Answer, Query
+from ....core.trial import Trial, agree, sizings
+from ....protos.errors import BadModel, InvalidArgument, ModelFailed, NotPermitted
 from ..backend import Meter
 from .batching import Batcher
 from .declared import Declared, inputs_of

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..core.private_query import PrivateAnswer, PrivateBudget, PrivateDescription, PrivateQuery, checked_private
-from ..core.query import Answer, Query
-from ..protos import codec, errors, oracle_pb2, private_pb2_grpc
-from ..protos import private_pb2 as pb
+from ...core.private_query import PrivateAnswer, PrivateBudget, PrivateDescription, PrivateQuery, checked_private
+from ...core.query import Answer, Query
+from ...protos import codec, errors, oracle_pb2, private_pb2_grpc
+from ...protos import private_pb2 as pb
 from .backend import Meter
 from .channels import Metadata
 from .replicas import Replicas

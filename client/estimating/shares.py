@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ..protos.errors import InvalidArgument
+from ...protos.errors import InvalidArgument
 from .estimators import RGE, AnyParameters, by_name
 from .objective import Objective, Parameters
 

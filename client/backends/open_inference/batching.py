@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from ...protos.errors import ModelFailed, WrongShape
+from ....protos.errors import ModelFailed, WrongShape
 from ..backend import Meter
 from .wire import Endpoint, Refused
 

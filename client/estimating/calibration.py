@@ -12,8 +12,8 @@ from typing import Protocol
 
 import torch
 
-from ..core.probes import WeightDirections
-from ..protos.errors import NoSignal, NotFinite
+from ...core.probes import WeightDirections
+from ...protos.errors import NoSignal, NotFinite
 from .estimators import step_seeds
 from .objective import LocalLoss, Parameters, probed
 

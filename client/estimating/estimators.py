@@ -15,9 +15,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from ..core.probes import WeightCoordinates, WeightDirections, WeightProbes
-from ..core.signs import derive_seed
-from ..protos.errors import InvalidArgument, NotFinite, UnknownTensor
+from ...core.probes import WeightCoordinates, WeightDirections, WeightProbes
+from ...core.signs import derive_seed
+from ...protos.errors import InvalidArgument, NotFinite, UnknownTensor
 from .objective import Objective, Parameters, as_objective
 
 AnyParameters = Parameters | Iterable[tuple[str, torch.Tensor]] | Iterable[torch.Tensor]

@@ -1,0 +1,1 @@
+"""How a query reaches a server: an oracle, a private model, or an Open Inference server."""

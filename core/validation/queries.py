@@ -1,0 +1,61 @@
+"""A whole query, and the limits of one request."""
+
+import math
+from dataclasses import replace
+
+from ...protos.codec import MESSAGE_BYTES
+from ...protos.errors import (
+    InvalidArgument,
+    NotPermitted,
+    TooLarge,
+)
+from ..description import FREE, Description
+from ..query import Query
+from .moves import checked_noise, checked_offset, checked_probes
+from .tensors import checked_inputs, checked_targets
+
+
+def checked(query: Query, model: Description) -> Query:
+    """The query with its loss named and its tensors in the model's dtypes; or a typed error."""
+    query = replace(query, inputs=checked_inputs(query.inputs, model), loss=query.loss or model.losses[0])
+    if query.loss not in model.losses:
+        raise InvalidArgument(f"the model has no loss {query.loss[:200]!r}; it offers {', '.join(model.losses)}")
+    if query.want_labels and not model.classes:
+        raise InvalidArgument("the model is not a classifier, so it has no labels")
+    if query.want_outputs and not model.outputs_shared:
+        raise NotPermitted("the owner does not share the model's outputs; ask for losses or labels")
+    if (query.wants_base or query.probes is not None) == (voting := query.noise is not None):
+        raise InvalidArgument("a query for votes can ask for nothing else" if voting else "the query asks for nothing")
+    needs_targets = query.want_losses or query.probes is not None
+    for kind, asked in (("labels", query.want_labels or voting), ("losses", needs_targets)):
+        if asked and kind not in model.queries:
+            raise NotPermitted(f"the owner does not offer you {kind}")
+    return replace(
+        query,
+        targets=checked_targets(query.targets, query.rows, query.loss, model) if needs_targets else None,
+        offset=checked_offset(query.offset, model),
+        probes=None if query.probes is None else checked_probes(query.probes, query, model),
+        noise=None if query.noise is None else checked_noise(query.noise, query.rows, model),
+        label_draws=model.label_draws,
+    )
+
+
+def require_within_limits(query: Query, model: Description) -> None:
+    """For one request. The client splits a larger query by itself."""
+    row_values = query.rows * (query.draws + query.want_outputs * abs(math.prod(model.output_shape)))
+    for what, amount, limit in (
+        ("rows", query.rows, model.limits.rows),
+        ("probes", query.differences_shape[0], model.limits.probes),
+        ("draws", query.draws, model.limits.probes),
+        ("values in its answer", math.prod(query.differences_shape) + row_values, model.limits.reply_values),
+        ("values in its offset's steps", query.offset.work(model), model.limits.step_values),
+    ):
+        if amount > limit:
+            raise TooLarge(f"the query has {amount:,} {what}; the limit is {limit:,}")
+
+
+def is_quick(query: Query, model: Description) -> bool:
+    """Whether the answer is sure to fit in the one message of a QuickQuery."""
+    outputs = query.draws + query.want_outputs * math.prod(model.output_shape)
+    unknown = query.want_outputs and FREE in model.output_shape
+    return not unknown and 4 * (math.prod(query.differences_shape) + query.rows * (4 + outputs)) <= MESSAGE_BYTES

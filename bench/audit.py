@@ -21,6 +21,7 @@ from scipy import stats
 from ..client import connect
 from ..core.privacy import LARGEST_EPSILON, mu_of
 from ..core.private_noise import Integers
+from ..core.progress import Reporter, Watcher
 from ..oracle import bring_teachers, create_data_set, serve
 from ..oracle.private.mechanism import Floats, Grid
 from ..protos.errors import InvalidArgument
@@ -73,16 +74,16 @@ CASES = {
 }
 
 
-def audit(trials: int = 20_000, epsilon: float = 2.0, say: Callable[[str], None] = lambda _: None) -> list[Finding]:
+def audit(trials: int = 20_000, epsilon: float = 2.0, progress: Watcher | None = None) -> list[Finding]:
     """Every case, with `trials` queries to each ensemble, each at the μ of `epsilon`."""
-    return [finding(name, trials, epsilon, say) for name in CASES]
+    return [finding(name, trials, epsilon, progress) for name in CASES]
 
 
-def finding(name: str, trials: int, epsilon: float, say: Callable[[str], None] = lambda _: None) -> Finding:
+def finding(name: str, trials: int, epsilon: float, progress: Watcher | None = None) -> Finding:
     case, mu = CASES[name], mu_of(epsilon, DELTA)
     if trials < 10 or not 0 < trials * mu**2 < mu_of(LARGEST_EPSILON, DELTA) ** 2:
         raise InvalidArgument("the audit needs 10 trials or more, an epsilon above 0, and less than 1e5 of it in all")
-    say(f"{name}: {trials:,} queries to each of two ensembles")
+    Reporter(progress).note(name, f"{name}: {trials:,} queries to each of two ensembles")
     # A fault exists only here, for the length of this block and in this process. No served model can be given one.
     planted: Any = mock.patch.object(Grid, "contribution", case.fault) if case.fault else contextlib.nullcontext()
     with planted:

@@ -1,8 +1,9 @@
 """Ordinary classifiers, trained by backpropagation on clean rows, for a benchmark to hide behind an oracle."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
+
+from ..client.local.fitting import backpropagate
 
 
 def small_cnn(channels: int, side: int, classes: int) -> nn.Module:
@@ -14,11 +15,6 @@ def small_cnn(channels: int, side: int, classes: int) -> nn.Module:
 
 def fitted(net: nn.Module, x: torch.Tensor, y: torch.Tensor, steps: int, rate: float = 5e-3) -> nn.Module:
     """Adam on batches of 128, drawn from torch's own generator."""
-    optimiser = torch.optim.Adam(net.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps)
-    for rows in torch.randint(len(x), (steps, 128)):
-        optimiser.zero_grad()
-        F.cross_entropy(net(x[rows]), y[rows]).backward()
-        optimiser.step()
-        schedule.step()
+    schedule = torch.optim.lr_scheduler.OneCycleLR(torch.optim.Adam(net.parameters()), rate, total_steps=steps)
+    backpropagate(net, ((x[rows], y[rows]) for rows in torch.randint(len(x), (steps, 128))), schedule)
     return net.eval()

@@ -45,12 +45,12 @@ def compared(
     data: Data,
     *,
     model: str = "",
-    options: DataOptions = DataOptions(),  # noqa: B008
+    options: DataOptions | None = None,
 ) -> Comparison:
     small, ensemble = OnnxFile(student, threads=1), ensemble_of(config, model)
     about, manifest = ensemble.description, ensemble.manifest
     spec, names = about.model.inputs[0], about.class_names
-    scored = read_public(data, spec, names, options)
+    scored = read_public(data, spec, names, options or DataOptions())
     if not len(scored := scored[scored.labelled]):
         raise InvalidArgument("the data has no labels to score on")
     if (logits := small(scored.x)[0]).shape != (len(scored), len(names)):

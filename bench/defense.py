@@ -2,13 +2,14 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..client import DataOptions, InputProbing, Plugin, RemoteModel, connect
 from ..client.data import Data
+from ..core.progress import Reporter, Watcher
 from ..core.storage import PathLike
 from ..defense import Certificates, Defended, Focused, certify, defend
 from ..defense.defending import METHODS
@@ -54,7 +55,7 @@ class Outcome:
 
 
 def compared(
-    trial: Trial, methods: Sequence[str], folder: Path | None = None, say: Callable[[str], object] = len
+    trial: Trial, methods: Sequence[str], folder: Path | None = None, progress: Watcher | None = None
 ) -> Iterator[Outcome]:
     """All certify under the same noise. Work is kept in `folder`, from which a run that was stopped goes on."""
     if unknown := [name for name in methods if name not in (*METHODS, UNDEFENDED, REFERENCE)]:
@@ -68,14 +69,14 @@ def compared(
                 found = _certified(trial, name, None, folder)
                 yield Outcome(name, _accuracies(found), None, 0, 0.0, found.evaluations, found)
                 continue
-            say(f"training {name}")
+            Reporter(progress)(f"training {name}")
             defended = _reference(trial, folder) if name == REFERENCE else _trained(trial, name, folder)
             if defended.status == "interrupted":
                 raise KeyboardInterrupt
             if defended.status not in ("finished", "diverged"):
                 raise ZoracleError(f"training {name} stopped ({defended.status}): {defended.reason}")
             defended.fidelity.plot().savefig(folder / f"{name}.png")
-            say(f"certifying {name}")
+            Reporter(progress)(f"certifying {name}")
             found, spent = _certified(trial, name, defended.plugin, folder), defended.evaluations
             cost = None if name == REFERENCE else spent, defended.history[-1].seconds
             yield Outcome(name, _accuracies(found), defended.fidelity.denoised, *cost, found.evaluations, found)

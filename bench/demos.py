@@ -2,14 +2,14 @@
 
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from ..client import Progress, connect, evaluate, export, tune
+from ..client import connect, evaluate, export, tune
 from ..core.devices import seeded
+from ..core.progress import Watcher
 from ..defense import certify, defend
 from ..oracle import serve
 from .classifiers import fitted
@@ -49,7 +49,7 @@ def digits(seed: int = 0) -> tuple[Pair, Pair]:
     return (x[train], y[train]), (x[test], y[test])
 
 
-def tune_demo(budget: int = 4_000_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
+def tune_demo(budget: int = 4_000_000, seed: int = 0, progress: Watcher | None = None) -> Demo:
     """Train a small CNN from random weights, which stay hidden, by loss queries alone."""
     began = time.monotonic()
     train, test = digits(seed)
@@ -71,7 +71,7 @@ def digits_classifier(path: Path, seed: int = 0) -> Path:
         return export(fitted(digits_cnn(), x, y, steps=400, rate=2e-2), x, path)
 
 
-def defend_demo(budget: int = 300_000, seed: int = 0, progress: Callable[[Progress], None] | None = None) -> Demo:
+def defend_demo(budget: int = 300_000, seed: int = 0, progress: Watcher | None = None) -> Demo:
     """Learn a denoiser for a hidden CNN, without labels, and certify the CNN with it and without."""
     began, sigma, radius = time.monotonic(), 0.5, 0.25
     (train, _), test = digits(seed)

@@ -13,11 +13,11 @@ import torch
 
 from ..client import RemoteModel, connect
 from ..client.distilling import Distilled, Propagate, distill
-from ..client.local.fitting import Watcher
 from ..client.local.public import UNLABELLED
 from ..client.teachers import TrainedTeachers, train_teachers
 from ..core.devices import chosen_device
 from ..core.privacy import LARGEST_EPSILON, mu_of, suggested_teachers, useful_rows
+from ..core.progress import Watcher
 from ..oracle import create_data_set, serve
 from ..protos.errors import InvalidArgument
 from .demos import Demo, Pair, digits

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from ..client import DataOptions, MeZO, RemoteModel, SparseCGE, connect, root_shares
-from ..client.data import Batch, Data
-from ..client.scoring import labelled_rows
+from ..client.data import Batch, Data, labelled_rows
 from ..client.training import Setting
 from ..core.probes import WeightCoordinates
 from ..core.storage import PathLike
@@ -136,7 +135,7 @@ def _row(way: str, mu: float, exact: Mapping[float, torch.Tensor], run: Callable
 def _mezo_step_bytes(model: RemoteModel, batch: Batch) -> int:
     """Of the third step, which like all later ones refers to an offset that the oracle holds."""
     rows = len(next(iter(batch.inputs.values())))
-    learner = MeZO(rows=rows, directions=1).learner(Setting(model, "", None, rows, lambda _: batch, 0))
+    learner = MeZO(rows=rows, directions=1).learner(Setting(model, "", None, rows, lambda *_: batch, 0))
     for step in range(3):
         before = model.backend.meter.bytes_sent
         learner.measure(model, batch, step)

@@ -33,11 +33,11 @@ from ..client import (
     root_shares,
     tune,
 )
-from ..client.data import Data
+from ..client.data import Data, labelled_rows
 from ..client.estimating.shares import grasp_scores, strongest
 from ..client.methods import Method
-from ..client.scoring import labelled_rows
 from ..core.devices import seeded
+from ..core.progress import Watcher
 from ..core.storage import replacing
 from ..oracle import serve
 from ..protos.errors import BadFile, BudgetExhausted, InvalidArgument
@@ -165,14 +165,15 @@ def train(
     minutes: float,
     rows: int | None = None,
     simulate: bool = False,
-    progress: Callable[[Progress], None] = lambda _: None,
+    progress: Watcher | None = None,
 ) -> dict[str, Any]:
     """It stops after `minutes`, to go on in a later call. Without a budget, it takes what `plan` says will fit."""
     began = time.monotonic()
     checkpoint = experiment.path(f"{name}-{budget or 'timed'}{'-simulated' * simulate}.checkpoint")
 
     def watch(now: Progress) -> None:
-        progress(now)
+        if progress:
+            progress(now)
         if time.monotonic() - began > 60 * minutes:
             raise KeyboardInterrupt
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ..client import RemoteModel
-from ..client.backends.backend import Meter, by_draws
+from ..client.backends.backend import Meter
+from ..client.backends.passes import by_draws
 from ..core import losses
 from ..core.offset import with_scales
 from ..core.plugin import summed

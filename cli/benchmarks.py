@@ -8,7 +8,7 @@ import typer
 
 from . import options, output
 from .options import Data, Json, grouped
-from .progress import stages, training_progress
+from .progress import shown
 
 bench = typer.Typer(help="Measure zoracle on this machine.", no_args_is_help=True)
 
@@ -25,12 +25,9 @@ def demo(
     """
     from ..bench import demos, distillation
 
-    if job == "distill":
-        with stages() as watcher:
-            outcome: demos.Demo = distillation.distill_demo(seed=seed, progress=watcher)
-    else:
-        with training_progress() as progress:
-            outcome = {"tune": demos.tune_demo, "defend": demos.defend_demo}[job](seed=seed, progress=progress)
+    jobs = {"tune": demos.tune_demo, "defend": demos.defend_demo, "distill": distillation.distill_demo}
+    with shown() as progress:
+        outcome = jobs[job](seed=seed, progress=progress)
     output.result(asdict(outcome), as_json)
 
 

@@ -131,7 +131,7 @@ def module_from(where: str, seed: int, required: bool = False) -> Any:
     """The module that the user's FILE.py:FUNCTION makes. Unless one is `required`, a plain name passes through."""
     from torch import nn
 
-    from ..client.local.fitting import seeded
+    from ..core.devices import seeded
     from ..core.functions import function_at
     from ..protos.errors import InvalidArgument
 

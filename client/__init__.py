@@ -2,6 +2,7 @@
 
 from ..core.export import export
 from ..core.plugin import Plugin
+from ..core.progress import Progress
 from ..protos.errors import (
     BadKey,
     BudgetExhausted,
@@ -15,14 +16,14 @@ from .connection import connect
 from .data import DataOptions
 from .distilling import Distilled, Propagate, Rona, distill
 from .estimating.estimators import CGE, RGE, SparseCGE
-from .estimating.input_gradient import InputProbing
+from .estimating.input_probing import InputProbing
 from .estimating.shares import root_shares, zo_grasp
 from .methods import AskTell, CrossAdam, DeepZero, FrontEndMethod, MeZO, Recipe, SparseAdam
 from .model import RemoteModel
 from .planning import Forecast, plan
 from .scoring import Score, evaluate
 from .teachers import train_teachers
-from .training import Progress, Trained
+from .training import Trained
 from .tuning import tune
 
 __all__ = [

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ..core.description import Description
-from ..core.losses import NO_LABEL
 from ..core.offset import Offset
 from ..core.plugin import Plugin, summed
 from ..core.probes import InputProbes, Probes, WeightCoordinates, WeightDirections, WeightProbes
@@ -18,9 +17,11 @@ from ..core.query import Answer, Query
 from ..core.storage import PathLike
 from ..core.validation import checked, checked_offset
 from ..protos.errors import InvalidArgument, WrongDtype
-from .backends.backend import Backend, Tag, by_draws, by_passes
+from .backends.backend import Backend, Tag
+from .backends.passes import by_draws, by_passes
 from .backends.private import Teachers
-from .estimating.input_gradient import InputGradient, InputProbing, with_gradient
+from .estimating.input_gradient import InputGradient, with_gradient
+from .estimating.input_probing import InputProbing
 
 Array = torch.Tensor | np.ndarray | Sequence[Any]
 Inputs = Array | Mapping[str, Array]
@@ -169,9 +170,10 @@ class RemoteModel:
             # Refused as a whole, so that nothing is spent on passes that cannot make an answer.
             meter.hold(passes := replace(query, want_losses=query.noise is None).evaluations)
             meter.release(passes)
+            bare = replace(self, fronts=())
             if query.noise is not None:
-                return by_draws(query, self._votes)
-            return by_passes(query, self.description.independent_rows, self.ask)
+                return by_draws(query, bare.predict, self.fronted)
+            return by_passes(query, self.description.independent_rows, bare.ask, self.fronted)
         if self.fronts:
             query = checked(replace(query, inputs=self.fronted(query.inputs)), self.description)
         meter.hold(cost)
@@ -204,16 +206,6 @@ class RemoteModel:
 
     def __repr__(self) -> str:
         return f"<RemoteModel {self.description.name!r}, {self.spent:,} evaluations spent>"
-
-    def _votes(self, noisy: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """A row that a front-end makes NaN or infinite has no label."""
-        inputs = self.fronted(noisy)
-        sound = torch.stack([x.reshape(len(x), -1).sum(1).isfinite() for x in inputs.values()]).all(0)
-        labels = torch.full(sound.shape, NO_LABEL)
-        if sound.any():
-            kept = inputs if sound.all() else {name: x[sound] for name, x in inputs.items()}
-            labels[sound] = replace(self, fronts=()).predict(kept)
-        return labels
 
     def _named(self, x: Inputs) -> dict[str, torch.Tensor]:
         named = x if isinstance(x, Mapping) else {self.description.inputs[0].name: x}

@@ -2,11 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..core.progress import Progress, Reporter, Watcher
 from ..protos.errors import BudgetExhausted, NotFinite, ZoracleError
 from .data import Data, DataOptions
 from .estimating.calibration import eigenvalue_passes, top_eigenvalue
@@ -14,7 +14,7 @@ from .methods import Method
 from .methods.calibrating import Calibrating
 from .methods.spaces import dimension, weight_gauge
 from .model import RemoteModel
-from .training import Progress, Run
+from .training import Run
 from .training.resuming import checked_start, started
 from .tuning import Job
 
@@ -63,9 +63,9 @@ def plan(
     held_out: Data | int | None = None,
     seed: int = 0,
     options: DataOptions | None = None,
-    quote: Callable[[int], None] | None = None,
+    progress: Watcher | None = None,
 ) -> Forecast:
-    """Foretell `tune` with the same arguments. `quote` is told the most that this will cost, before it spends any."""
+    """Foretell `tune` with the same arguments, for a few of its steps."""
     budget, seed = checked_start(model, budget, seed)
     job = Job.of(model, data, method, loss, held_out, seed, options)
     run, spent = started(job.start, model, budget, None, False), model.spent
@@ -80,8 +80,7 @@ def plan(
     most += first.check_cost * (1 + steps * first.checks // first.steps + 1) + rows * eigenvalue_passes(directions)
     if (left := model.remaining) is not None and left < most:
         raise BudgetExhausted(f"planning costs up to {most:,} evaluations; {left:,} are left")
-    if quote:
-        quote(most)
+    Reporter(progress)("planning", quote=most, note=f"planning, for at most {most:,} evaluations")
 
     seconds, step_seconds = _timed(run, steps)
     space = getattr(learner, "space", None)
@@ -109,7 +108,7 @@ def _timed(run: Run, steps: int) -> tuple[float, float]:
     """The seconds of the whole run and of one step, from so many of its steps. It is then put back to its start."""
 
     def watch(progress: Progress) -> None:
-        if progress.step >= steps:
+        if progress.done >= steps:
             raise _Enough
 
     with contextlib.suppress(_Enough):
@@ -117,10 +116,12 @@ def _timed(run: Run, steps: int) -> tuple[float, float]:
         if status == "interrupted":
             raise KeyboardInterrupt
         raise (NotFinite if status == "diverged" else ZoracleError)(f"the first steps ended as {status}: {reason}")
-    marks, plan = [point.seconds for point in run.history], run.plan
+    marks, plan = [point.seconds for point in run.record.history], run.plan
     # The first step comes with the set-up, and warms the oracle up. The time of a check goes to the step after it.
     stepping = [
-        b - a for a, b, after in zip(marks[1:], marks[2:], run.history[1:], strict=False) if after.held_out_loss is None
+        b - a
+        for a, b, after in zip(marks[1:], marks[2:], run.record.history[1:], strict=False)
+        if after.held_out_loss is None
     ]
     step = float(np.mean(stepping or [(marks[-1] - marks[0]) / steps]))
     began = time.monotonic()

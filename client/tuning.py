@@ -1,17 +1,16 @@
 """`tune`: from a model, data and a budget to a plugin."""
 
-import functools
 import hashlib
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..core.progress import Watcher
 from ..core.storage import PathLike
-from .data import Data, DataOptions, Rows
+from .data import Data, DataOptions, Rows, labelled_rows
 from .methods import Method, choose_method
 from .model import RemoteModel
-from .scoring import labelled_rows, score
-from .training import Judge, Progress, Run, Setting, Trained
+from .scoring import score
+from .training import Judge, Run, Setting, Trained
 from .training.resuming import checked_start, identity, saved_run, started
 from .training.split import Split
 
@@ -30,7 +29,7 @@ def tune(
     options: DataOptions | None = None,
     checkpoint: PathLike | None = None,
     resume: Trained | bool = True,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Watcher | None = None,
 ) -> Trained:
     """Lower the model's loss on `data`, spending at most `budget` evaluations, scoring included.
 
@@ -41,7 +40,7 @@ def tune(
     that says so. To go on, call again with the same arguments: with the same `checkpoint` file, or with the result as
     `resume`. A larger budget then extends the run. `resume=False` starts afresh, and replaces the checkpoint.
     """
-    if method == "auto" and (saved := saved_run(checkpoint, resume)) is not None:
+    if method == "auto" and (saved := saved_run(checkpoint, resume)) is not None and saved.fields["history"]:
         # A run goes on by the method that "auto" stood for when it began.
         method = earlier if (earlier := saved.fields["identity"]["method"]) in _ONCE_AUTO else method
     budget, seed = checked_start(model, budget, seed)
@@ -80,16 +79,16 @@ class Job:
 
     def setting(self, budget: int | None) -> tuple[Setting, Split]:
         split = Split(self.rows, self.held_out, budget, self.seed)
-        sample = functools.partial(split.batch, 0)
-        return Setting(self.model, self.loss, budget, len(split.training), sample, self.seed), split
+        return Setting(self.model, self.loss, budget, len(split.training), split.batch, self.seed), split
 
     def start(self, first_budget: int | None, budget: int | None) -> Run:
         setting, split = self.setting(first_budget)
-        judge = Judge(lambda view: score(view, split.held_rows, split.held, self.loss), len(split.held), self.apart)
-        tensors = hashlib.sha256(repr(list(self.model.description.tunable)).encode()).hexdigest()
+        held, about = len(split.held), self.model.description
+        judge = Judge(lambda view: score(view, split.held_batches(about), held, self.loss), held, held, self.apart)
+        tensors = hashlib.sha256(repr(list(about.tunable)).encode()).hexdigest()
         known = identity(self.model, self.name, described(self.method), self.seed, split)
         known |= {"loss": self.loss, "set of tunable tensors": tensors}
-        return Run(self.model, self.method.learner(setting), split, judge, budget, known)
+        return Run(self.model, self.method.learner(setting), judge, budget, known)
 
 
 def described(method: Method) -> str:

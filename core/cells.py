@@ -1,4 +1,14 @@
-"""Users' text in CSV files."""
+"""Writing CSV files, and users' text in them."""
+
+import csv
+from collections.abc import Iterable
+
+from .storage import PathLike, replacing
+
+
+def write_csv(path: PathLike, rows: Iterable[Iterable[object]]) -> None:
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(map(inert, row) for row in rows)
 
 
 def inert(cell: object) -> object:

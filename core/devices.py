@@ -27,6 +27,7 @@ def chosen_device(asked: str) -> torch.device:
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Seeds torch's own generators, of the CPU and of `device`, and then puts them back as they were."""
+    seed %= 1 << 64
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":

@@ -9,15 +9,13 @@ import torch
 from torch import nn
 
 from ..protos.errors import BadFile
+from .chunks import rows_to_run
 from .export import to_onnx
 from .runtime import NoCuda, runtime_session
 from .trial import agree
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-
-# On a CPU, so few that a network's activations stay in the cache; and on a GPU.
-_VALUES_AT_ONCE = (1 << 16, 1 << 21)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +62,7 @@ class FrontEnd:
         """It runs on `device`, by default that of `x`, and gives its result on the CPU."""
         if (device := device or x.device) not in self._sessions:
             self._sessions[device] = self._opened(device)
-        session, rows = self._sessions[device], max(1, _VALUES_AT_ONCE[device.type == "cuda"] // x[0].numel())
+        session, rows = self._sessions[device], rows_to_run(x, device)
         name, parts = session.get_inputs()[0].name, x.float().split(rows)
         try:
             results = [session.run(None, {name: part.numpy(force=True)})[0] for part in parts]

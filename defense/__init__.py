@@ -5,12 +5,10 @@ from .certification import certify, predict
 from .defending import Defended, defend
 from .focused import Focused
 from .published import MSE, DeepZeroDS, ZoAeDS, ZoDS
-from .quotes import Counting
 
 __all__ = [
     "MSE",
     "Certificates",
-    "Counting",
     "DeepZeroDS",
     "Defended",
     "Focused",

@@ -8,14 +8,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from rich.filesize import decimal
 
 from ..client import RemoteModel
+from ..client.backends.passes import Tensors
+from ..client.backends.waiting import ahead
 from ..core.front_end import FrontEnd
 from ..core.noise import Noise
 from ..core.query import Query
 from ..protos.errors import InvalidArgument, NotPermitted
 from .fidelity import require_independent
-from .quotes import Quote
 from .voters import Voters
 
 _SECONDS, _LONGEST_SECONDS, _FIRST_EVALUATIONS = 2.0, 100.0, 256
@@ -45,24 +47,34 @@ class Ballots:
             require_independent(front, Noise(key, sigma, torch.tensor([0]), 4).added(first[key])[:, 0])
         self._evaluations = float(_FIRST_EVALUATIONS)
 
-    def quote(self, draws: int, looks: int = 1) -> Quote:
+    def quote(self, draws: int, looks: int = 1) -> str:
+        """The most that so many `draws` for each row cost. A row travels for each look, or else for each draw."""
         rows, local = len(self._voters), self._model.sends_passes
-        sent = rows * self._row_bytes * (draws if local else looks)
-        return Quote(rows, rows * draws, sent, "local" if local else "oracle")
+        traffic = decimal(rows * self._row_bytes * (draws if local else looks))
+        why = "each noisy row must travel (the owner can spare that by mounting the plugin)"
+        return (
+            f"{rows:,} rows take at most {rows * draws:,} evaluations and {traffic} of traffic: "
+            f"{why if local else 'the oracle draws the noise'}"
+        )
 
-    def groups(self, rows: torch.Tensor, draws: int) -> Iterator[torch.Tensor]:
-        """`rows` in groups for `draws` each, at the pace of the requests so far."""
-        while len(rows):
-            count = max(1, min(int(self._evaluations) // draws, _MOST_VOTES // draws, _MOST_BYTES // self._row_bytes))
-            yield rows[:count]
-            rows = rows[count:]
+    def groups(self, rows: torch.Tensor, draws: int) -> Iterator[tuple[torch.Tensor, Tensors]]:
+        """`rows` and their inputs, in groups for `draws` each, at the pace of the requests so far."""
 
-    def votes(self, secret: str, rows: torch.Tensor, first: int, last: int, least: int = 1) -> Iterator[torch.Tensor]:
+        def read(rows: torch.Tensor) -> Iterator[tuple[torch.Tensor, Tensors]]:
+            while len(rows):
+                count = min(int(self._evaluations) // draws, _MOST_VOTES // draws, _MOST_BYTES // self._row_bytes)
+                some, rows = rows.tensor_split([max(1, count)])
+                yield some, self._voters.inputs(some)
+
+        return ahead(read(rows))
+
+    def votes(
+        self, secret: str, rows: torch.Tensor, inputs: Tensors, first: int, last: int, least: int = 1
+    ) -> Iterator[torch.Tensor]:
         """Labels [some draws, rows] for the draws from `first` to `last`, at least `least` at a time.
 
         They come in parts only where one row takes minutes, since the row travels with each.
         """
-        inputs = self._voters.inputs(rows)
         digests = (hashlib.sha256(f"{secret}/{row}".encode()).digest() for row in self._voters.numbers[rows].tolist())
         seeds = [int.from_bytes(digest[:8], "little") for digest in digests]
         while first < last:

@@ -1,7 +1,5 @@
 """What `certify` gives: a label and a radius for each row, with the terms under which they hold."""
 
-import csv
-import io
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -10,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..core.cells import write_csv
 from ..core.losses import NO_LABEL
+from ..core.pictures import Plotted
 from ..core.storage import PathLike, replacing
 from ..protos.errors import BadFile, InvalidArgument
 
@@ -43,7 +43,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Certificates:
+class Certificates(Plotted):
     """`labels` is −1, and `radii` 0, where the smoothed model abstains. The chosen class had `votes` of `draws`.
 
     `rows` are their numbers in the data, and `targets` its labels, if any. `secret` gives the same noise again.
@@ -104,13 +104,11 @@ class Certificates:
     def write_csv(self, path: PathLike) -> None:
         targets = [None] * len(self.labels) if self.targets is None else self.targets.tolist()
         columns = [x.tolist() for x in (self.rows, self.labels, self.radii, self.votes, self.draws)]
-        with replacing(path) as partial, partial.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["row", "target", "label", "radius", "correct", "votes", "draws"])
-            for target, row, label, radius, votes, draws in zip(targets, *columns, strict=True):
-                writer.writerow(
-                    [row, target, label, radius, None if target is None else int(label == target), votes, draws]
-                )
+        lines = [
+            [row, target, label, radius, None if target is None else int(label == target), votes, draws]
+            for target, row, label, radius, votes, draws in zip(targets, *columns, strict=True)
+        ]
+        write_csv(path, [["row", "target", "label", "radius", "correct", "votes", "draws"], *lines])
 
     def plot(self, baselines: Mapping[str, "Certificates"] | None = None, name: str = "this model") -> "Figure":
         """Certified accuracy against the radius; without labels, the share of rows that are certified."""
@@ -134,8 +132,3 @@ class Certificates:
         panel.set(xlabel="ℓ₂ radius", ylabel="certified accuracy" if labelled else "certified", xlim=0, ylim=(0, 1))
         panel.legend(frameon=False)
         return figure
-
-    def _repr_png_(self) -> bytes:
-        picture = io.BytesIO()
-        self.plot().savefig(picture, format="png")
-        return picture.getvalue()

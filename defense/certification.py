@@ -1,7 +1,7 @@
 """Cohen's CERTIFY and PREDICT, on a hidden model with or without a denoiser."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,9 +9,11 @@ from ..client import DataOptions, RemoteModel
 from ..client.data import Data, as_rows
 from ..client.data.rows import spread
 from ..client.scoring import require_budget
+from ..core.checkpoint import Checkpoint, saving
 from ..core.devices import chosen_device
 from ..core.losses import NO_LABEL
 from ..core.noise import predicted, tally
+from ..core.progress import Reporter, Watcher
 from ..core.smoothable import noisy_input, smoothing
 from ..core.storage import PathLike
 from ..protos.errors import InvalidArgument
@@ -19,7 +21,6 @@ from .ballots import Ballots, new_secret
 from .bounds import radius_of, schedule
 from .certificates import Certificates, Terms
 from .counting import Count
-from .quotes import Counting, reporter
 from .voters import Voters
 
 _MOST_N0 = 100_000
@@ -42,7 +43,7 @@ def certify(
     options: DataOptions | None = None,
     checkpoint: PathLike | None = None,
     resume: bool = True,
-    progress: Callable[[Counting], None] | None = None,
+    progress: Watcher | None = None,
 ) -> Certificates:
     """For each row, a label and an ℓ₂ radius within which the smoothed model keeps it; wrong with chance `alpha`.
 
@@ -58,7 +59,7 @@ def certify(
         raise InvalidArgument(f"n0 is {n0:,}; it only chooses the class, and may be at most {_MOST_N0:,}")
     if checkpoint is not None and not model.is_plain_or_plugged:
         raise InvalidArgument("a checkpoint could not tell this view from another; certify `model.using(plugin)`")
-    read = as_rows(data, about, options or DataOptions())
+    read = as_rows(data, about, options)
     numbers = torch.from_numpy(spread(len(read), len(read) if rows is None else _whole(rows, "rows")))
     voters = Voters(read, numbers, about, name)
     ballots = Ballots(model, voters, name, sigma, chosen_device(device))
@@ -68,16 +69,22 @@ def certify(
     terms = Terms(about.name, about.version, _plugin(model), name, units, *settings, voters.digest)
 
     count = Count(len(voters), terms, plan, seed)
-    if checkpoint is not None and resume and Path(checkpoint).exists():
-        count.restore(checkpoint)
+    if saved := Checkpoint.at(checkpoint if resume else None, "tally"):
+        count.restore(saved)
     # A sequential run mostly needs far less than its quote, and with a checkpoint it loses nothing by running out.
     if not (sequential and checkpoint):
         require_budget(model, count.to_come, "certifying" + ", should no row stop early," * sequential)
-    report = reporter(progress, ballots.quote(n0 + n, len(plan.looks)), count.to_come)
-    with count.saved_at(checkpoint) as save:
+    most, report = len(voters) * (n0 + n), Reporter(progress)
+
+    def tell(**facts: Any) -> None:
+        """Draws that an early stop spares count as done."""
+        report("certifying", most - count.to_come, most, evaluations=count.evaluations, **facts)
+
+    with saving(checkpoint, count.checkpoint) as save:
+        tell(quote=most, note=ballots.quote(n0 + n, len(plan.looks)))
         for _ in count.steps(ballots):
             save()
-            report(count.evaluations, count.to_come)
+            tell()
     bounds = count.bounds()
     labels, radii = count.labels.where(bounds > 0.5, NO_LABEL), radius_of(bounds, sigma).clamp(min=0)
     return Certificates(labels, radii, numbers, count.votes, count.draws, voters.targets, terms, count.secret)
@@ -94,7 +101,7 @@ def predict(
     seed: int | None = None,
     device: str = "auto",
     options: DataOptions | None = None,
-    progress: Callable[[Counting], None] | None = None,
+    progress: Watcher | None = None,
 ) -> torch.Tensor:
     """The smoothed model's label for each row, from `n` draws; −1 abstains. Any other is wrong with chance `alpha`."""
     model.require_clear()
@@ -104,12 +111,12 @@ def predict(
     numbers, secret = torch.arange(len(read)), new_secret(seed)
     ballots, found = Ballots(model, Voters(read, numbers, about, name), name, sigma, chosen_device(device)), []
     require_budget(model, (total := len(read) * n), "predicting")
-    report = reporter(progress, ballots.quote(n), total)
-    report(0, total)
-    for some in ballots.groups(numbers, n):
-        counts = [tally(votes, about.classes) for votes in ballots.votes(secret, some, 0, n)]
+    report = Reporter(progress)
+    report("predicting", 0, total, quote=total, note=ballots.quote(n))
+    for some, inputs in ballots.groups(numbers, n):
+        counts = [tally(votes, about.classes) for votes in ballots.votes(secret, some, inputs, 0, n)]
         found.append(predicted(torch.stack(counts).sum(0), alpha))
-        report(spent := (int(some[-1]) + 1) * n, total - spent)
+        report("predicting", spent := (int(some[-1]) + 1) * n, total, evaluations=spent)
     return torch.cat(found)
 
 

@@ -1,23 +1,17 @@
 """The votes of a certification so far, and how it goes on from them."""
 
-import contextlib
 import json
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 
 import torch
 
-from ..core import storage
+from ..core.checkpoint import Checkpoint, require_same
 from ..core.losses import NO_LABEL
-from ..core.storage import PathLike
-from ..protos.errors import BadFile, VersionMismatch
 from .ballots import Ballots, new_secret
 from .bounds import Look, Schedule, lower_bound
 from .certificates import Terms
 
-FORMAT_VERSION = 1
-_SAVE_SECONDS = 30
 _LABEL, _VOTES, _DRAWN, _SETTLED = range(4)
 
 
@@ -47,45 +41,26 @@ class Count:
         return lower_bound(self.votes, self.draws, [levels[draws] for draws in self.draws.tolist()])
 
     def steps(self, ballots: Ballots) -> Iterator[None]:
-        """It yields at the start, and after each request."""
-        yield
+        """It yields after each request."""
         for look in self._plan.looks:
             last, drawn = self._terms.n0 + look.draws, self._table[:, _DRAWN].clone()
             waiting = (drawn < last) & (self._table[:, _SETTLED] == 0)
             # A run that was stopped may have left a row part of the way to this look.
             for first in drawn[waiting].unique().tolist():
-                for rows in ballots.groups((waiting & (drawn == first)).nonzero()[:, 0], last - first):
-                    for votes in ballots.votes(self.secret, rows, first, last, self._terms.n0):
+                for rows, inputs in ballots.groups((waiting & (drawn == first)).nonzero()[:, 0], last - first):
+                    for votes in ballots.votes(self.secret, rows, inputs, first, last, self._terms.n0):
                         before, after = self._table[rows], self._counted(self._table[rows], votes, look)
                         self._table[rows] = after
                         self._account(before, after)
                         yield
 
-    @contextlib.contextmanager
-    def saved_at(self, path: PathLike | None) -> Iterator[Callable[[], None]]:
-        """Gives a function that saves now and then. However the block ends, all is saved."""
-        saved = -float("inf")
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint({"table": self._table.clone()}, {"terms": self._identity, "secret": self.secret}, "tally")
 
-        def save(always: bool = False) -> None:
-            nonlocal saved
-            if path is not None and (always or time.monotonic() - saved > _SAVE_SECONDS):
-                fields = {"terms": self._identity, "secret": self.secret}
-                storage.write(path, "tally", FORMAT_VERSION, {"table": self._table}, fields)
-                saved = time.monotonic()
-
-        try:
-            yield save
-        finally:
-            save(always=True)
-
-    def restore(self, path: PathLike) -> None:
-        tensors, fields = storage.read(path, "tally", FORMAT_VERSION)
-        for key, value in reversed(self._identity.items()):  # other data also has other units
-            if fields["terms"].get(key) != value:
-                error = VersionMismatch if key == "version" else BadFile
-                raise error(f"{path} holds votes that differ in their {key}; use the same, or start afresh (--force)")
-        self._account(self._table, tensors["table"])
-        self.secret, self._table = fields["secret"], tensors["table"]
+    def restore(self, saved: Checkpoint) -> None:
+        require_same(saved.fields["terms"], dict(reversed(self._identity.items())))  # other data also has other units
+        self._account(self._table, saved.tensors["table"])
+        self.secret, self._table = saved.fields["secret"], saved.tensors["table"]
 
     @property
     def _identity(self) -> dict[str, object]:

@@ -1,19 +1,20 @@
 """`defend`: from a model, unlabelled data and a budget to a denoiser, as a plugin."""
 
 import hashlib
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
-from ..client import DataOptions, Progress, RemoteModel, Trained
+from ..client import DataOptions, RemoteModel, Trained
 from ..client.data import Data, Rows, as_rows
+from ..client.data.views import Numbered
 from ..client.training import Run
+from ..client.training.learner import require_positive
 from ..client.training.resuming import checked_start, identity, started
 from ..client.training.split import Split
 from ..core.devices import chosen_device, seeded
+from ..core.progress import Watcher
 from ..core.signs import derive_seed
 from ..core.smoothable import noisy_input
 from ..core.storage import PathLike
@@ -21,10 +22,10 @@ from ..protos.errors import InvalidArgument, NotPermitted
 from .denoisers import Frame, built
 from .fidelity import Fidelity, fidelity, require_sound
 from .focused import Focused
-from .learner import DenoiserLearner
-from .lessons import Lessons, Numbered
+from .learner import FreeLearner, PaidLearner
+from .lessons import LOSS, Lessons
 from .published import MSE, DeepZeroDS, ZoAeDS, ZoDS
-from .recipe import LOSS, Ground, Method
+from .recipe import Ground, Method
 from .sizes import DEFAULT_BUDGET, sizes
 
 METHODS: dict[str, Method] = {
@@ -66,7 +67,7 @@ def defend(
     options: DataOptions | None = None,
     checkpoint: PathLike | None = None,
     resume: Trained | bool = True,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Watcher | None = None,
 ) -> Defended:
     """Learn a denoiser under which the model keeps its labels when N(0, σ²) is added to its input.
 
@@ -103,12 +104,13 @@ def defend(
                 require_sound(name, ground.denoiser, sample)
             recipe = chosen.recipe(ground).to(where)
         shares = sizes(recipe, first_budget, chosen.rows, free_steps, len(split.training), sample[0].numel())
-        lessons = Lessons(len(rows) + (len(held) if isinstance(held, Rows) else 0), name, sigma, seed, where)
-        learner = DenoiserLearner(recipe, ground, shares, split, lessons)
+        given = recipe, ground, shares, split, Lessons(name, sigma, seed, where)
+        count = len(rows) + (len(held) if isinstance(held, Rows) else 0)
+        learner = PaidLearner(*given, count) if recipe.cost(1) else FreeLearner(*given)
         own = {"sigma": repr(float(sigma)), "input": name, "denoiser": _digest(denoiser)}
         own["number of free steps"] = str(shares.free_steps)
         known = identity(model, called, repr(chosen), seed, split) | own
-        return Run(model, learner, split, learner.judge, budget, known, learner.free_steps)
+        return Run(model, learner, learner.judge, budget, known, learner.free_steps)
 
     trained = started(start, model, budget, checkpoint, resume).train(progress, checkpoint)
     new = trained.plugin.front_ends[: len(trained.plugin.front_ends) - len(model.fronts)]
@@ -118,9 +120,7 @@ def defend(
 
 def _chosen(method: str | Method) -> tuple[str, Method]:
     if not isinstance(method, str):
-        for field_name in ("rows", "rate", "mu", "directions", "probes", "code"):
-            if (value := getattr(method, field_name, None)) is not None and not 0 < value < math.inf:
-                raise InvalidArgument(f"the method's {field_name} is {value}; it must be above 0")
+        require_positive(method)
         return next((name for name in METHODS if type(METHODS[name]) is type(method)), type(method).__name__), method
     name = "focused" if method == "auto" else method
     if name not in METHODS:

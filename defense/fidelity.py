@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from ..client import RemoteModel
-from ..client.data import Rows
-from ..client.scoring import batches
+from ..client.data import Rows, batches
 from ..core.front_end import FrontEnd, mixes_rows
 from ..core.noise import Noise
+from ..core.pictures import Plotted
 from ..protos.errors import InvalidArgument, WrongShape
 from .denoisers import layout_of
 
@@ -26,7 +26,7 @@ _MOST_ROWS, _SHOWN = 1000, 8
 
 
 @dataclass(frozen=True)
-class Fidelity:
+class Fidelity(Plotted):
     """PSNR is in dB, with the data's range, `low` to `high`, as the peak. `denoised` is None with no local front-end.
 
     `examples` holds a few rows, [rows, *row], under "clean", "noisy" and "denoised".

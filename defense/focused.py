@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..client import InputProbing, RemoteModel
-from ..client.estimating.input_gradient import CALIBRATION_EVALUATIONS, calibrated
 from ..core.losses import NO_LABEL
 from ..protos.errors import InvalidArgument
 from .denoisers import Denoiser
-from .recipe import Ground, Lesson, Recipe, doubt
+from .lessons import Lesson
+from .recipe import Ground, Recipe, doubt
 
 # The weight of the squared error, as a share of the variance, against cross-entropy; and how far and fast it adapts.
 _WEIGHT, _LEEWAY, _PACE = 1.0, math.log(100), 0.1
@@ -50,19 +50,15 @@ class _Focused(Recipe):
     draws = 2
     free_error: torch.Tensor
     log_weight: torch.Tensor
-    mu: torch.Tensor  # with whether it is central; 0 until it is calibrated
-    units: torch.Tensor
+    probing: InputProbing
 
     def __init__(self, method: Focused, ground: Ground) -> None:
         super().__init__(ground.denoiser, ground)
         self._method, self._ground, self.rate = method, ground, method.rate
         channels = ground.frame.inward(ground.sample).shape[1] if ground.frame.layout else math.inf
-        self._asked = method.probing or InputProbing(count=int(min(_FREQUENCIES * channels, InputProbing.count)))
-        self.set_up_cost = CALIBRATION_EVALUATIONS if self._asked.mu is None else 0
+        self.probing = method.probing or InputProbing(count=int(min(_FREQUENCIES * channels, InputProbing.count)))
         self.register_buffer("free_error", torch.zeros(()))
         self.register_buffer("log_weight", torch.zeros(()))
-        self.register_buffer("mu", torch.zeros(2, dtype=torch.float64))
-        self.register_buffer("units", torch.zeros(ground.sample.shape[1:]))
         head = ground.budget >= self.cost(_ROWS_FOR_A_HEAD) if method.head is None else method.head
         features = self.front.features if head and isinstance(self.front, Denoiser) else 0
         self.head = nn.Linear(features, ground.model.description.classes) if features else None
@@ -70,16 +66,9 @@ class _Focused(Recipe):
     def cost(self, rows: int) -> int:
         ground = self._ground
         # Until calibration finds otherwise, probes are taken to be one-sided.
-        probing = replace(probing := self._probing(), central=bool(probing.central))
+        probing = replace(self.probing, central=bool(self.probing.central))
         probes = probing.evaluations(ground.model.description, ground.name, ground.sample)
         return 2 * rows + self._probed(2 * rows) * (probes + ground.model.sends_passes)
-
-    def set_up(self, model: RemoteModel, lesson: Lesson) -> None:
-        # On clean rows the loss of the model's own label can be flat.
-        found = calibrated(self._asked, model, lesson.query(lesson.noisy), lesson.name)
-        self.mu.copy_(torch.tensor([found.mu, found.central], dtype=torch.float64))
-        if found.units is not None:
-            self.units.copy_(found.units)
 
     def free_loss(self, lesson: Lesson) -> torch.Tensor:
         error = super().free_loss(lesson)
@@ -91,7 +80,7 @@ class _Focused(Recipe):
         losses, error = lesson.losses(model, denoised), self.error(denoised, lesson)
         worth = (-losses).exp().float().roll(len(losses) // 2) ** self._method.focus
         rows, weights = _drawn(worth * doubt(losses), self._probed(len(losses)))
-        probed = model.probing(replace(self._probing(), seed=lesson.seed))
+        probed = model.probing(replace(self.probing, seed=lesson.seed))
         gradient = probed.gradient.estimate(probed, lesson.query(denoised, rows), lesson.name, torch.ones(len(rows)))
         # Each is clipped to the batch's mean norm. A few rows on a cliff of the loss would otherwise be the whole step.
         norms = gradient.flatten(1).norm(dim=1).clamp(min=1e-30)
@@ -117,11 +106,6 @@ class _Focused(Recipe):
 
     def _probed(self, rows: int) -> int:
         return math.ceil(self._method.share * rows)
-
-    def _probing(self) -> InputProbing:
-        mu, central = self.mu.tolist()
-        units = self.units.cpu() if self.units.any() else None
-        return replace(self._asked, mu=mu, central=bool(central), units=units) if mu else self._asked
 
 
 def _drawn(sizes: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""A denoiser in the one training loop: free steps on the clean rows, and then the paid steps of a method."""
+"""A denoiser as a learner: free steps on the clean rows, and then the paid steps of a method."""
 
 import copy
 from dataclasses import replace
@@ -6,17 +6,18 @@ from dataclasses import replace
 import torch
 
 from ..client import RemoteModel, Score
-from ..client.data import Batch
-from ..client.scoring import batches
+from ..client.estimating.input_calibration import CALIBRATION_EVALUATIONS, calibrated, probing_state, restored_probing
 from ..client.training import Judge
-from ..client.training.learner import Tensors, cosine, optimiser_state, restore_optimiser, scheduled_step
+from ..client.training.learner import Tensors
+from ..client.training.optimisers import cosine, optimiser_state, restore_optimiser, scheduled_step
 from ..client.training.split import Split
 from ..core import storage
+from ..core.chunks import rows_to_run
 from ..core.devices import seeded
 from ..core.front_end import FrontEnd
 from ..core.plugin import Plugin
 from ..protos.errors import NotFinite
-from .lessons import Lessons
+from .lessons import Labels, Lesson, Lessons
 from .recipe import Ground, Recipe, doubt
 from .sizes import Sizes
 
@@ -24,64 +25,41 @@ _FREE_RATE, _WARM_UP = 4e-3, 0.05
 _CALIBRATION_ROWS = 64
 # One draw shows how often a row is right, but not whether it is right steadily, which is what earns a radius.
 _JUDGED_DRAWS = 4
-_VALUES_AT_ONCE = 1 << 19
 
 
-class DenoiserLearner:
+class FreeLearner:
+    """It learns the clean rows alone, and is judged by its squared error. It makes no queries."""
+
+    set_up_cost = free_steps = 0  # a run's free steps are those that come before paid ones
+
     def __init__(self, recipe: Recipe, ground: Ground, sizes: Sizes, split: Split, lessons: Lessons) -> None:
         self._recipe, self._ground, self._sizes, self._split, self._lessons = recipe, ground, sizes, split, lessons
-        self._pays, self._device = recipe.cost(1) > 0, next(recipe.parameters()).device
         self._optimiser = torch.optim.Adam([p for p in recipe.parameters() if p.requires_grad], 1.0, fused=True)
+        self.rows, self.default_steps = sizes.rows, sizes.free_steps
+        self.judge = Judge(self._error, len(split.held), 0)
         # Measuring moves batch statistics and the like, and must start from the same ones if it is done again.
-        self._buffers = self._copied_buffers()
-        self.rows, self.default_steps = sizes.rows, sizes.free_steps  # only a method without queries has no budget
-        calibration = recipe.set_up_cost and recipe.set_up_cost + _CALIBRATION_ROWS
-        self.set_up_cost = self._pays * (len(split.held) + calibration)
-        self.judge = Judge(self._score, self._pays * _JUDGED_DRAWS * len(split.held))
-
-    @property
-    def free_steps(self) -> int:
-        return self._sizes.free_steps * self._pays
+        self._moved: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @property
     def step_cost(self) -> int:
-        return self._pays * (self._recipe.cost(self.rows) + self.rows)
+        return 0
 
     def set_up(self, model: RemoteModel, before: Score) -> None:
-        self._lessons.forget()
-        if self._recipe.set_up_cost:
-            self._recipe.set_up(model, self._lessons.lesson(self._split.batch(0, _CALIBRATION_ROWS), "set-up", model))
-            assert model.tag is not None
-            self.set_up_cost = len(self._split.held) + model.tag.evaluations  # what was set aside goes to steps
-        self._keep()
+        """There is nothing to ask."""
 
-    def measure(self, model: RemoteModel, batch: Batch, step: int) -> float | None:
+    def prepare(self, step: int) -> Lesson:
+        return self._lessons.lesson(self._split.batch(step, self._sizes.free_rows), f"step {step}")
+
+    def measure(self, model: RemoteModel, batch: Lesson, step: int) -> float | None:
         self._undo()
-        paid = self._pays and step >= self.free_steps
-        if paid:
-            lesson = self._lessons.lesson(batch, f"step {step}", model, self._recipe.draws)
-        else:
-            batch = batch if self._sizes.free_rows == self.rows else self._split.batch(step, self._sizes.free_rows)
-            lesson = self._lessons.lesson(batch, f"step {step}")
+        self._moved = [(buffer, buffer.clone()) for buffer in self._recipe.buffers()]
         self._optimiser.zero_grad()
         self._recipe.train()
-        with seeded(lesson.seed, self._device), torch.enable_grad():  # for dropout, and for drawing rows to probe
-            if paid:
-                return float(doubt(self._recipe.measure(model, lesson, step)).mean())
-            loss = self._recipe.free_loss(lesson)
-            if not loss.isfinite():
-                raise NotFinite("the denoiser's error is NaN or infinite")
-            loss.backward()
-        return None if self._pays else float(loss.detach())
+        with seeded(batch.seed, self._lessons.device), torch.enable_grad():  # for dropout, and drawing rows to probe
+            return self._backward(model, batch, step)
 
     def update(self, step: int, steps: int) -> None:
-        free = self.free_steps if self._pays else steps
-        if step < free:
-            scheduled_step(self._optimiser, _FREE_RATE * cosine(step, free, _WARM_UP))
-        else:
-            if step == free:
-                self._optimiser.state.clear()  # the gradients are now of another loss, and of another size
-            scheduled_step(self._optimiser, self._recipe.rate * cosine(step - free, steps - free, _WARM_UP))
+        scheduled_step(self._optimiser, _FREE_RATE * cosine(step, steps, _WARM_UP))
         self._keep()
 
     def view(self, model: RemoteModel) -> RemoteModel:
@@ -98,58 +76,115 @@ class DenoiserLearner:
 
     def state(self) -> dict[str, torch.Tensor]:
         self._undo()
-        learnt = storage.prefixed("recipe", self._recipe.state_dict())
-        return (
-            learnt
-            | optimiser_state(self._optimiser)
-            | {"labels": self._lessons.known, "set_up_cost": torch.tensor(self.set_up_cost)}
-        )
+        return storage.prefixed("recipe", self._recipe.state_dict()) | optimiser_state(self._optimiser)
 
     def restore(self, state: Tensors) -> None:
-        self._recipe.load_state_dict(storage.section("recipe", state))
+        learnt = storage.section("recipe", state)
+        self._recipe.load_state_dict({name: learnt[name] for name in self._recipe.state_dict()})
         restore_optimiser(self._optimiser, state)
-        self._lessons.known = state["labels"].clone()
-        self.set_up_cost = int(state["set_up_cost"])
-        self._keep()
 
-    def _score(self, view: RemoteModel) -> Score:
-        """On the held-out rows, under noise that is the same each time: agreement with the clean label, and doubt.
+    def _backward(self, model: RemoteModel, lesson: Lesson, step: int) -> float | None:
+        loss = self._recipe.free_loss(lesson)
+        if not loss.isfinite():
+            raise NotFinite("the denoiser's error is NaN or infinite")
+        loss.backward()
+        return float(loss.detach())
 
-        Without queries, the loss is the squared error.
-        """
-        split, parts, agree, draws = self._split, [], [], _JUDGED_DRAWS if self._pays else 1
-        self._undo()
-        for _, batch in batches(split.held_rows, split.held, view.description):
-            # The first score is of the model as it was, which is when the labels are asked for.
-            lesson = self._lessons.lesson(batch, "held out", view if self._pays else None, draws)
-            if self._pays:
-                answer = view.ask(replace(lesson.query(lesson.noisy), want_labels=True))
-                assert answer.losses is not None and answer.labels is not None
-                parts.append(doubt(answer.losses.view(draws, -1).mean(0)))
-                agree.append(answer.labels == lesson.labels)
-            else:
-                learnt = len(view.fronts) > len(self._ground.model.fronts)
-                error = (self._denoised(lesson.noisy) if learnt else lesson.noisy) - lesson.clean
-                parts.append(error.flatten(1).square().mean(1).double().cpu() / self._ground.frame.spread**2)
-        self._keep()
-        losses = torch.cat(parts)
-        return Score(
-            float(losses.mean()), float(torch.cat(agree).double().mean()) if agree else None, len(losses), losses
-        )
+    def _error(self, view: RemoteModel) -> Score:
+        learnt, parts = len(view.fronts) > len(self._ground.model.fronts), []
+        for _, batch in self._split.held_batches(view.description):
+            lesson = self._lessons.lesson(batch, "held out")
+            error = (self._denoised(lesson.noisy) if learnt else lesson.noisy) - lesson.clean
+            parts.append(error.flatten(1).square().mean(1).double().cpu() / self._ground.frame.spread**2)
+        return Score(float((losses := torch.cat(parts)).mean()), None, len(losses), losses)
 
     @torch.no_grad()
     def _denoised(self, x: torch.Tensor) -> torch.Tensor:
-        front, parts = self._recipe.front.eval(), x.float().split(max(1, _VALUES_AT_ONCE // x[0].numel()))
-        return torch.cat([front(part.to(self._device)) for part in parts])
-
-    def _copied_buffers(self) -> list[torch.Tensor]:
-        return [buffer.clone() for buffer in self._recipe.buffers()]
+        front, device = self._recipe.front.eval(), self._lessons.device
+        return torch.cat([front(part.to(device)) for part in x.float().split(rows_to_run(x, device))])
 
     def _keep(self) -> None:
-        self._buffers = self._copied_buffers()
-        self._lessons.keep()
+        self._moved = []
 
     def _undo(self) -> None:
-        self._lessons.forget()
-        for buffer, kept in zip(self._recipe.buffers(), self._buffers, strict=True):
+        for buffer, kept in self._moved:
             buffer.copy_(kept)
+        self._moved = []
+
+
+class PaidLearner(FreeLearner):
+    """After its free steps, it learns to keep the model's labels, and is judged by that. There are `rows` in all."""
+
+    def __init__(self, recipe: Recipe, ground: Ground, sizes: Sizes, split: Split, lessons: Lessons, rows: int) -> None:
+        super().__init__(recipe, ground, sizes, split, lessons)
+        self._labels, self.free_steps, held = Labels(rows), sizes.free_steps, len(split.held)
+        self._unsettled = recipe.probing if recipe.probing and recipe.probing.mu is None else None
+        self.set_up_cost = held + (CALIBRATION_EVALUATIONS + _CALIBRATION_ROWS if self._unsettled else 0)
+        self.judge = Judge(self._stability, held, _JUDGED_DRAWS * held)
+
+    @property
+    def step_cost(self) -> int:
+        return self._recipe.cost(self.rows) + self.rows
+
+    def set_up(self, model: RemoteModel, before: Score) -> None:
+        if self._unsettled:
+            self._undo()
+            lesson = self._labels.of(self._lessons.lesson(self._split.batch(0, _CALIBRATION_ROWS), "set-up"), model)
+            # On clean rows the loss of the model's own label can be flat.
+            self._recipe.probing = calibrated(self._unsettled, model, lesson.query(lesson.noisy), lesson.name)
+            assert model.tag is not None
+            self.set_up_cost = len(self._split.held) + model.tag.evaluations  # what was set aside goes to steps
+            self._keep()
+
+    def prepare(self, step: int) -> Lesson:
+        if step < self.free_steps:
+            return super().prepare(step)
+        return self._lessons.lesson(self._split.batch(step, self.rows), f"step {step}", self._recipe.draws)
+
+    def update(self, step: int, steps: int) -> None:
+        if (paid := step - self.free_steps) < 0:
+            super().update(step, self.free_steps)
+            return
+        if not paid:
+            self._optimiser.state.clear()  # the gradients are now of another loss, and of another size
+        scheduled_step(self._optimiser, self._recipe.rate * cosine(paid, steps - self.free_steps, _WARM_UP))
+        self._keep()
+
+    def state(self) -> dict[str, torch.Tensor]:
+        probing = storage.prefixed("recipe", probing_state(self._recipe.probing) if self._recipe.probing else {})
+        return super().state() | probing | {"labels": self._labels.known, "set_up_cost": torch.tensor(self.set_up_cost)}
+
+    def restore(self, state: Tensors) -> None:
+        super().restore(state)
+        if self._recipe.probing:
+            self._recipe.probing = restored_probing(self._recipe.probing, storage.section("recipe", state))
+        self._labels.known, self.set_up_cost = state["labels"].clone(), int(state["set_up_cost"])
+
+    def _backward(self, model: RemoteModel, lesson: Lesson, step: int) -> float | None:
+        if step >= self.free_steps:
+            return float(doubt(self._recipe.measure(model, self._labels.of(lesson, model), step)).mean())
+        super()._backward(model, lesson, step)
+        return None  # the curve is of doubt, in which a squared error has no place
+
+    def _stability(self, view: RemoteModel) -> Score:
+        """Under noise that is the same each time: doubt, and agreement with the clean label."""
+        parts, agree = [], []
+        self._undo()
+        for _, batch in self._split.held_batches(view.description):
+            # The first score is of the model as it was, which is when the labels are asked for.
+            lesson = self._labels.of(self._lessons.lesson(batch, "held out", _JUDGED_DRAWS), view)
+            answer = view.ask(replace(lesson.query(lesson.noisy), want_labels=True))
+            assert answer.losses is not None and answer.labels is not None
+            parts.append(doubt(answer.losses.view(_JUDGED_DRAWS, -1).mean(0)))
+            agree.append(answer.labels == lesson.labels)
+        self._keep()
+        losses = torch.cat(parts)
+        return Score(float(losses.mean()), float(torch.cat(agree).double().mean()), len(losses), losses)
+
+    def _keep(self) -> None:
+        super()._keep()
+        self._labels.keep()
+
+    def _undo(self) -> None:
+        super()._undo()
+        self._labels.forget()

@@ -1,53 +1,79 @@
 """Clean rows with noise added, and with the model's own labels, each of which is paid for once."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from ..client import RemoteModel
-from ..client.data import Batch, Rows
-from ..client.data.rows import Array
+from ..client.data import Batch
 from ..core.noise import Noise
+from ..core.query import Query
 from ..core.signs import derive_seed
-from .recipe import Lesson
 
+LOSS = "cross_entropy"
 _NOT_ASKED = -2
 
 
-class Numbered(Rows):
-    """Rows whose targets are their own numbers, from `first`."""
+@dataclass(frozen=True)
+class Lesson:
+    """Rows of the input `name` with fresh noise, on the denoiser's device: all rows for one draw, then the next.
 
-    def __init__(self, rows: Rows, first: int = 0) -> None:
-        self._rows, self._first, self.source = rows, first, rows.source
+    `numbers` are the rows' own, once each. `labels` are the model's for the clean rows, negative where it gave none.
+    """
 
-    def __len__(self) -> int:
-        return len(self._rows)
+    name: str
+    inputs: dict[str, torch.Tensor]
+    clean: torch.Tensor
+    noisy: torch.Tensor
+    numbers: torch.Tensor
+    seed: int
+    labels: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
 
-    def _read(self, indices: Array) -> Batch:
-        return Batch(self._rows.take(torch.from_numpy(indices)).inputs, torch.from_numpy(indices).long() + self._first)
+    def query(self, denoised: torch.Tensor, rows: torch.Tensor | slice = slice(None)) -> Query:
+        """The stability loss: the cross-entropy of denoised rows against the labels of the clean ones."""
+        inputs = self.inputs | {self.name: denoised.detach().cpu()}
+        inputs = {name: x[rows] for name, x in inputs.items()}
+        return Query(inputs, self.labels[rows].clamp(min=0), LOSS, want_losses=True)
 
-    def _identity(self) -> Sequence[object]:
-        return [self._rows.fingerprint]
+    def losses(self, model: RemoteModel, denoised: torch.Tensor) -> torch.Tensor:
+        losses = model.ask(self.query(denoised)).losses
+        assert losses is not None
+        return losses
 
 
+@dataclass(frozen=True)
 class Lessons:
-    """Batches come from `Numbered` rows. New labels are kept only by `keep`, so work that is cut short is repeated."""
+    """Noise of `sigma` on the input `name`, for batches of `Numbered` rows."""
 
-    def __init__(self, rows: int, name: str, sigma: float, seed: int, device: torch.device) -> None:
-        self._name, self._sigma, self._seed, self._device = name, sigma, seed, device
+    name: str
+    sigma: float
+    seed: int
+    device: torch.device
+
+    def lesson(self, batch: Batch, purpose: str, draws: int = 1) -> Lesson:
+        """As yet without labels. The noise follows from `purpose` and the rows' numbers."""
+        assert batch.targets is not None
+        seed, clean = derive_seed(self.seed, purpose), batch.inputs[self.name].float().to(self.device)
+        noise = Noise.of(self.name, self.sigma, [derive_seed(seed, str(row)) for row in batch.targets.tolist()], draws)
+        inputs = {name: torch.cat([x] * draws) for name, x in batch.inputs.items()}
+        noisy = noise.added(clean).flatten(0, 1)
+        return Lesson(self.name, inputs, torch.cat([clean] * draws), noisy, batch.targets, seed)
+
+
+class Labels:
+    """Those `known` of so many rows. New ones are kept only by `keep`, so work that is cut short is repeated."""
+
+    def __init__(self, rows: int) -> None:
         self.known = torch.full((rows,), _NOT_ASKED, dtype=torch.int32)
         self._new: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def lesson(self, batch: Batch, purpose: str, model: RemoteModel | None = None, draws: int = 1) -> Lesson:
-        """The noise follows from `purpose` and the rows' numbers. `model` is asked for the labels that are missing."""
-        assert batch.targets is not None
-        seed, clean = derive_seed(self._seed, purpose), batch.inputs[self._name].float().to(self._device)
-        noise = Noise.of(
-            self._name, self._sigma, [derive_seed(seed, str(row)) for row in batch.targets.tolist()], draws
-        )
-        inputs = {name: torch.cat([x] * draws) for name, x in batch.inputs.items()}
-        labels = self._labels(batch, model).repeat(draws)
-        return Lesson(self._name, inputs, torch.cat([clean] * draws), noise.added(clean).flatten(0, 1), labels, seed)
+    def of(self, lesson: Lesson, model: RemoteModel) -> Lesson:
+        """The lesson with its labels. `model` is asked for those that are missing."""
+        labels, rows = self.known[lesson.numbers].long(), len(lesson.numbers)
+        if (missing := labels == _NOT_ASKED).any():
+            labels[missing] = model.predict({name: x[:rows][missing] for name, x in lesson.inputs.items()})
+            self._new.append((lesson.numbers, labels))
+        return replace(lesson, labels=labels.repeat(len(lesson.noisy) // rows))
 
     def forget(self) -> None:
         self._new = []
@@ -56,11 +82,3 @@ class Lessons:
         for numbers, labels in self._new:
             self.known[numbers] = labels.int()
         self.forget()
-
-    def _labels(self, batch: Batch, model: RemoteModel | None) -> torch.Tensor:
-        assert batch.targets is not None
-        labels = self.known[batch.targets].long()
-        if model is not None and (missing := labels == _NOT_ASKED).any():
-            labels[missing] = model.predict({name: x[missing] for name, x in batch.inputs.items()})
-            self._new.append((batch.targets, labels))
-        return labels

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from ..client import InputProbing, RemoteModel, SparseCGE, root_shares
-from ..client.backends.backend import by_passes
+from ..client.backends.passes import Tensors, by_passes
 from ..client.estimating.input_gradient import estimated
 from ..core.probes import InputCoordinates
-from ..core.query import Answer, Query
 from ..protos.errors import InvalidArgument
 from .denoisers import Frame, width_for
+from .lessons import Lesson
 from .networks import Autoencoder
-from .recipe import Ground, Lesson, Recipe
+from .recipe import Ground, Recipe
 
 
 @dataclass(frozen=True)
@@ -132,14 +132,15 @@ class _AtCode(Recipe):
     def measure(self, model: RemoteModel, lesson: Lesson, step: int) -> torch.Tensor:
         code = self.front.encode(self.front.denoiser(lesson.noisy))
 
-        def decoded(query: Query) -> Answer:
+        def decoded(inputs: Tensors) -> Tensors:
             """The decoder is not linear, so each probed image must travel."""
-            images = self.front.decode(query.inputs[lesson.name].to(code.device)).cpu()
-            return model.ask(replace(query, inputs=dict(query.inputs) | {lesson.name: images}))
+            return {**inputs, lesson.name: self.front.decode(inputs[lesson.name].to(code.device)).cpu()}
 
         probes, query = InputCoordinates(lesson.name, torch.arange(self._size)), lesson.query(code)
         with torch.no_grad():
-            gradient = estimated(lambda asked: by_passes(asked, True, decoded), query, probes, self._mu, central=True)
+            gradient = estimated(
+                lambda asked: by_passes(asked, True, model.ask, decoded), query, probes, self._mu, central=True
+            )
             losses = lesson.losses(model, self.front.decode(code))
         code.backward(gradient.to(code.device) / len(code))
         return losses

@@ -1,4 +1,4 @@
-"""What the methods have in common: the batch that they learn from, and the part that each must supply."""
+"""What a method starts from, and the part that each must supply."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..client import RemoteModel
-from ..core.query import Query
+from ..client import InputProbing, RemoteModel
 from .denoisers import Frame
-
-LOSS = "cross_entropy"
+from .lessons import Lesson
 
 
 def doubt(losses: torch.Tensor) -> torch.Tensor:
@@ -20,32 +18,6 @@ def doubt(losses: torch.Tensor) -> torch.Tensor:
     Runs are judged by this. A certificate counts votes, so a few rows that are very wrong must not outweigh the rest.
     """
     return -(-losses).expm1()
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """Rows of the input `name` with fresh noise, on the denoiser's device: all rows for one draw, then the next.
-
-    `labels` are the model's own for the clean rows, and negative where it gave none or was not asked.
-    """
-
-    name: str
-    inputs: dict[str, torch.Tensor]
-    clean: torch.Tensor
-    noisy: torch.Tensor
-    labels: torch.Tensor
-    seed: int
-
-    def query(self, denoised: torch.Tensor, rows: torch.Tensor | slice = slice(None)) -> Query:
-        """The stability loss: the cross-entropy of denoised rows against the labels of the clean ones."""
-        inputs = self.inputs | {self.name: denoised.detach().cpu()}
-        inputs = {name: x[rows] for name, x in inputs.items()}
-        return Query(inputs, self.labels[rows].clamp(min=0), LOSS, want_losses=True)
-
-    def losses(self, model: RemoteModel, denoised: torch.Tensor) -> torch.Tensor:
-        losses = model.ask(self.query(denoised)).losses
-        assert losses is not None
-        return losses
 
 
 @dataclass(frozen=True)
@@ -65,11 +37,12 @@ class Recipe(nn.Module):
     """A method at work, whose `state_dict` is all that it has learnt. As it stands, it learns the clean rows alone.
 
     `front` goes before the model. In paid steps, `rate` is Adam's step size and each row has `draws` of noise.
+    Any `probing` is calibrated before the first step.
     """
 
     rate = 0.0
     draws = 1
-    set_up_cost = 0
+    probing: InputProbing | None = None
 
     def __init__(self, front: nn.Module, ground: Ground) -> None:
         super().__init__()
@@ -78,9 +51,6 @@ class Recipe(nn.Module):
     def cost(self, rows: int) -> int:
         """The most evaluations for a paid step, beside its labels."""
         return 0
-
-    def set_up(self, model: RemoteModel, lesson: Lesson) -> None:
-        """Make any queries that come before the first step."""
 
     def free_loss(self, lesson: Lesson) -> torch.Tensor:
         return self.error(self.front(lesson.noisy), lesson)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..core.chunks import at_once
 from .recipe import Recipe
 
 DEFAULT_BUDGET = 1_000_000
@@ -9,8 +10,6 @@ DEFAULT_BUDGET = 1_000_000
 _STEPS, _FEWEST_ROWS, _MOST_ROWS = 400, 16, 256
 # Free steps grow as the root of the budget, so that they never take much longer than the paid ones.
 _FREE_ROWS, _FREE_STEPS, _FREE_STEPS_RANGE = 64, 1000, (250, 16_000)
-# So that a batch of large images fits in memory with its activations: 27 of 3 × 224 × 224.
-_VALUES_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Sizes:
 
 def sizes(recipe: Recipe, budget: int, rows: int | None, free_steps: int | None, data: int, size: int) -> Sizes:
     """For `data` training rows of `size` values each. `rows` and `free_steps` are the caller's, if any."""
-    fitting = max(2, _VALUES_AT_ONCE // size)
+    fitting = max(2, at_once(size))  # so that a batch fits in memory with its activations: 27 of 3 × 224 × 224
     if free_steps is None:
         fewest, most = _FREE_STEPS_RANGE
         free_steps = min(most, max(fewest, round(_FREE_STEPS * (budget / DEFAULT_BUDGET) ** 0.5)))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ..client.data import Rows
-from ..client.scoring import batches, labels_of
+from ..client.data import Rows, batches
+from ..client.scoring import labels_of
 from ..core.description import Description
 from ..protos.errors import BadFile
 

@@ -49,8 +49,8 @@ def test_plan_finds_the_hessian_of_a_hidden_model(tmp_path):
     x, y = TRAIN[0][:8], TRAIN[1][:8]
     with served(network(tmp_path, "Tanh"), tunable="b") as model:
         quoted = []
-        found = plan(model, (x, y), held_out=(x, y), budget=400_000, quote=quoted.append)
-        assert found.spent == model.spent <= quoted[0] < 40_000
+        found = plan(model, (x, y), held_out=(x, y), budget=400_000, progress=quoted.append)
+        assert found.spent == model.spent <= quoted[0].quote < 40_000
         scale = model.description.scales["b"]
     hessian = torch.autograd.functional.hessian(lambda b: loss_of(WEIGHTS | {"b": b}, x, y, torch.tanh), WEIGHTS["b"])
     values = torch.linalg.eigvalsh(hessian.reshape(120, 120) * scale**2)
@@ -142,12 +142,8 @@ def test_a_pivot_of_zero_or_of_rounding_does_no_harm():
 
 @given(st.lists(st.floats(0, 50), min_size=4, max_size=16), st.integers(1, 4))
 def test_rows_drawn_by_their_loss_give_an_unbiased_mean(losses, count):
-    class Offsets:
-        marks = iter(np.arange(0.5, 200) / 200)
-        random = marks.__next__
-
-    values, offsets = torch.arange(1.0, len(losses) + 1).double(), Offsets()
-    draws = [rows_by_loss(torch.tensor(losses), count, offsets) for _ in range(200)]
+    values = torch.arange(1.0, len(losses) + 1).double()
+    draws = [rows_by_loss(torch.tensor(losses), count, start) for start in np.arange(0.5, 200) / 200]
     assert math.fsum(float(values[rows] @ weights) for rows, weights in draws) / 200 == pytest.approx(
         values.mean(), rel=0.25
     )

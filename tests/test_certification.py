@@ -161,13 +161,16 @@ def test_an_image_travels_once_unless_the_denoiser_is_local_and_the_quote_says_w
     plugin.save(tmp_path / "plugin")
     with served(linear_file, plugins=tmp_path / "plugin") as mounted:
         results = []
-        for model, noise in ((mounted, "oracle"), (linear.using(plugin), "local")):
+        for model, traffic, said in (
+            (mounted, 24, "24 bytes of traffic: the oracle draws"),
+            (linear.using(plugin), 24 * 2100, "50.4 kB of traffic: each noisy row"),
+        ):
             told = []
             tell = lambda counting: told.append((counting, model.spent))  # noqa: B023, E731
             results.append(certify(model, at(0.4, -0.7), sigma=SIGMA, n=2000, seed=4, progress=tell))
             (first, spent), sent = told[0], model.backend.meter.bytes_sent
-            assert (spent, first.quote.noise, first.quote.evaluations, told[-1][0].done) == (0, noise, 4200, 1)
-            assert first.quote.bytes == 24 * (2100 if noise == "local" else 1) < sent < first.quote.bytes + 1000
+            assert (spent, first.quote, told[-1][0].done, told[-1][0].total) == (0, 4200, 4200, 4200)
+            assert said in first.note and traffic < sent < traffic + 1000
     assert results[0].labels.tolist() == [0, 1] and torch.equal(results[0].radii, results[1].radii)
     assert "+" in results[0].terms.version and results[0].terms.plugin is None and len(results[1].terms.plugin) == 64
 
@@ -272,7 +275,7 @@ def test_a_stopped_run_goes_on_to_the_same_certificates_at_no_extra_cost(linear,
         (linear, x, {"n": 3000}),
         (linear.at({"w": torch.ones(3, 2)}), x, {}),
     ):
-        with pytest.raises(BadFile, match="differ in their"):
+        with pytest.raises(BadFile, match="another"):
             certify(model, rows, **settings | change)
 
 

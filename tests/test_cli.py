@@ -41,7 +41,7 @@ def test_serve_tune_with_ctrl_c_eval_and_apply(zoracle, net_file, files, tmp_pat
         arguments = ["tune", address, "--data", files[0], "--out", plugin, "--budget", 100_000, "--json"]
         with subprocess.Popen([ZORACLE, *map(str, arguments)], stdout=-1, stderr=-1, text=True) as first:
             cost, time, step = (first.stderr.readline() for _ in range(3))
-            assert "evaluations" in cost and "step 0/" in time and " left" in time and "step 1/" in step
+            assert "evaluations" in cost and "training: 0/" in time and " left" in time and "training: 1/" in step
             first.send_signal(signal.SIGINT)
             out, error = first.communicate()
         assert (first.returncode, json.loads(out)["status"]) == (130, "interrupted")

@@ -17,10 +17,11 @@ from zoracle.bench.demos import defend_demo, digits
 from zoracle.bench.networks import digits_cnn
 from zoracle.client import BudgetExhausted, InputProbing, InvalidArgument, NotPermitted, Plugin, connect, export
 from zoracle.client.data import as_rows
+from zoracle.client.data.views import Numbered
 from zoracle.defense import DeepZeroDS, Focused, ZoAeDS, ZoDS, defend
 from zoracle.defense.denoisers import Frame, built
 from zoracle.defense.focused import _drawn
-from zoracle.defense.lessons import Lessons, Numbered
+from zoracle.defense.lessons import Labels, Lessons
 from zoracle.defense.recipe import Ground
 from zoracle.oracle import apply, serve
 from zoracle.protos.errors import BadFile, WrongShape
@@ -60,7 +61,7 @@ def accuracy(cnn, front):
 def test_the_default_learns_without_labels_and_the_owner_can_bake_it_in(cnn, cnn_file, hidden, tmp_path):
     told = []
     defended = defend(hidden, TRAIN, sigma=SIGMA, budget=120_000, free_steps=80, progress=told.append)
-    assert defended.status == "finished" and hidden.spent == defended.evaluations <= told[0].plan.evaluations <= 120_000
+    assert defended.status == "finished" and hidden.spent == defended.evaluations <= told[0].quote <= 120_000
     after_free_steps = defended.history[80]
     assert defended.best.held_out_loss < 0.9 * after_free_steps.held_out_loss
     assert told[80].evaluations == told[2].evaluations, "free steps make no queries"
@@ -102,8 +103,8 @@ def test_a_paid_step_follows_backpropagation_at_its_stated_cost(cnn, hidden, met
     spec, rows = hidden.description.inputs[0], Numbered(as_rows(TRAIN, hidden.description))
     ground = Ground(hidden, spec.name, TRAIN[:64], Frame(TRAIN[:64]), linear_denoiser(), 1000, 0)
     recipe = seeded(lambda: method.recipe(ground))
-    lessons = Lessons(len(rows), spec.name, SIGMA, 0, torch.device("cpu"))
-    lesson = lessons.lesson(rows.take(torch.arange(16)), "", hidden, recipe.draws)
+    lessons = Lessons(spec.name, SIGMA, 0, torch.device("cpu"))
+    lesson = Labels(len(rows)).of(lessons.lesson(rows.take(torch.arange(16)), "", recipe.draws), hidden)
     assert torch.equal(lesson.labels, cnn(lesson.clean).argmax(1)) and torch.equal(lesson.clean[-16:], TRAIN[:16])
     assert (lesson.noisy - lesson.clean).std() == pytest.approx(SIGMA, rel=0.1)
 

@@ -121,7 +121,7 @@ def tuned(address, key, data, method, at_step=lambda _: None, **options):
     with pytest.MonkeyPatch.context() as patch, connect(address, key=key, patience=60, **options) as model:
         patch.setattr(OracleBackend, "ask", ask)
         result = tune(
-            model, data, budget=BUDGETS[method], method=method, progress=lambda progress: at_step(progress.step)
+            model, data, budget=BUDGETS[method], method=method, progress=lambda progress: at_step(progress.done)
         )
         assert result.status == "finished" and model.spent == result.evaluations
     return result, asked

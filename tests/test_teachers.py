@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from zoracle.client import DataOptions, connect, distill, train_teachers
-from zoracle.client.local.public import input_of, labelled_rows
+from zoracle.client.local.public import classified_rows, input_of
 from zoracle.client.teachers import dp_sgd, shard_of
 from zoracle.client.teachers.subjects import subject_ids
 from zoracle.core import private_noise
@@ -84,7 +84,7 @@ def test_the_subjects_of_a_folder_come_from_its_file_names(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("L", (8, 8)).save(tmp_path / name)
     options = DataOptions()
-    rows = labelled_rows(tmp_path, Input("x", "float32", (1, 8, 8)), ["0", "1"], options)
+    rows = classified_rows(tmp_path, Input("x", "float32", (1, 8, 8)), ["0", "1"], options)
     assert subject_ids(r"name:[pP](\d+)_", tmp_path, rows, options) == ["7", "7", "8"]
     for subjects, message in (([7, 7, 8], "no order"), (r"name:p(\d+)", "P7_b"), ("name:(", "not a regular")):
         with pytest.raises(errors.InvalidArgument, match=message):

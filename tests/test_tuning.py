@@ -32,8 +32,8 @@ from zoracle.client import (
     tune,
 )
 from zoracle.client.backends.transport import OracleBackend
-from zoracle.client.methods.coordinates import crop_and_flip
-from zoracle.client.training.checkpoint import Checkpoint
+from zoracle.client.methods.augmenting import crop_and_flip
+from zoracle.core.checkpoint import Checkpoint
 from zoracle.oracle import apply, serve
 from zoracle.protos.errors import BadFile, EmptyBatch, NotFinite, VersionMismatch
 
@@ -89,7 +89,7 @@ def assert_same_run(found, expected):
 
 def stop_at(step, how):
     def progress(now):
-        if now.step == step:
+        if now.done == step:
             how()
 
     return progress
@@ -110,10 +110,10 @@ def test_it_learns_within_its_quote_and_the_baked_file_scores_the_same(fresh, me
         tuned = tune(
             model, TRAIN, budget=budget, method=method, progress=lambda now: reports.append((now, server.spent))
         )
-        (quote, spent_by_then), spent = reports[0], server.spent
+        (first, spent_by_then), spent = reports[0], server.spent
         score = evaluate(model.using(tuned.plugin), TEST)
     assert spent_by_then == 0
-    assert 0.9 * budget < spent == tuned.evaluations <= quote.plan.evaluations <= budget
+    assert 0.9 * budget < spent == tuned.evaluations <= first.quote <= budget
     assert score.accuracy > accuracy
     assert tuned.best.held_out_loss == min(p.held_out_loss for p in tuned.history if p.held_out_loss is not None)
 
@@ -285,7 +285,7 @@ def test_a_checkpoint_is_refused_by_another_run_and_left_whole(fresh, trained, t
         Plugin.load(path)
     path.write_bytes(saved[:-9])
     with pytest.raises(BadFile, match="cannot read"):
-        Checkpoint.load(path)
+        Checkpoint.at(path)
 
 
 def test_tuning_on_top_of_a_plugin_gives_one_plugin_that_does_both(fresh):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from ...client import connect, export
+from ...client.local.fitting import backpropagate
 from ...core.devices import seeded
 from ...core.storage import replacing
 from ...oracle import serve
@@ -122,11 +122,9 @@ def _make(spec: BuiltIn, train: Pair, file: Path) -> None:
     x, y = train
     with seeded(0), torch.enable_grad():
         net = spec.network()
-        optimiser = torch.optim.Adam(net.parameters(), 0.01)
-        for rows in torch.randint(len(x), (300 if spec.shift else 0, 64)):
-            optimiser.zero_grad()
-            F.cross_entropy(net(x[rows]), y[rows], label_smoothing=0.02).backward()
-            optimiser.step()
+        constant = torch.optim.lr_scheduler.ConstantLR(torch.optim.Adam(net.parameters(), 0.01), factor=1)
+        batches = ((x[rows], y[rows]) for rows in torch.randint(len(x), (300 if spec.shift else 0, 64)))
+        backpropagate(net, batches, constant, nn.CrossEntropyLoss(label_smoothing=0.02))
     if not spec.int8:
         export(net, x, file)
         return

@@ -7,13 +7,13 @@ from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...client import Progress
 from ...client.methods import Method, choose_method
 from ...client.methods.calibrating import Calibrating
 from ...client.methods.front_space import space_for
 from ...client.methods.spaces import dimension, weight_gauge
 from ...client.training.resuming import started
 from ...client.tuning import Job, described
+from ...core.progress import Progress, Reporter, Watcher
 from ...protos.errors import BadFile, BudgetExhausted, InvalidArgument, Unreachable
 from .results import Mark, Outcome, Purpose, Results
 from .rivals import Entry, Situation, as_entry, entries
@@ -37,8 +37,7 @@ def benchmark(
     *,
     seeds: int = SEEDS,
     trials: int = TRIALS,
-    say: Callable[[str], None] = lambda text: None,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Watcher | None = None,
 ) -> None:
     """Add to `results` the runs that it lacks. By default, the methods are all that are installed.
 
@@ -51,14 +50,15 @@ def benchmark(
     most = bench.cost(chosen, budgets, seeds, trials)
     if (left := task.model.remaining) is not None and left < most:
         raise BudgetExhausted(f"the benchmark costs up to {most:,} evaluations, and {left:,} are left; ask for less")
-    say(f"{task.name}: {len(chosen)} methods, {len(budgets)} budgets, {seeds} seeds: at most {most:,} evaluations")
+    report, size = Reporter(progress), f"{len(chosen)} methods, {len(budgets)} budgets, {seeds} seeds"
+    report(task.name, quote=most, note=f"{task.name}: {size}: at most {most:,} evaluations")
     bench.register()
     for name, entry in chosen.items():
         knobs = bench.tuned(name, entry, budgets[-1], trials)
         for budget in budgets:
             runs = [bench.outcome(name, entry, knobs, "scored", budget, seed) for seed in range(seeds)]
             losses = ", ".join(f"{run.final_loss:.4g}" for run in runs)
-            say(f"  {name} at {budget:,}: {f'loss {losses}' if runs[0].curve else runs[0].status}")
+            report.note(task.name, f"  {name} at {budget:,}: {f'loss {losses}' if runs[0].curve else runs[0].status}")
 
 
 def search(start: Mapping[str, float], trials: int, loss: Callable[[dict[str, float]], float]) -> dict[str, float]:
@@ -86,7 +86,7 @@ def search(start: Mapping[str, float], trials: int, loss: Callable[[dict[str, fl
 
 
 class _Bench:
-    def __init__(self, task: Task, results: Results, progress: Callable[[Progress], None] | None) -> None:
+    def __init__(self, task: Task, results: Results, progress: Watcher | None) -> None:
         self._task, self._results, self._progress = task, results, progress
         self._simulated = task.model.description.path == "simulated"
         known = results.tasks.get(task.name)
@@ -158,6 +158,11 @@ class _Bench:
         checkpoint.unlink(missing_ok=True)
         return found
 
+    def _tell(self, progress: Progress) -> None:
+        """The benchmark has given its own quote, which covers each run's."""
+        if self._progress:
+            self._progress(replace(progress, note="", quote=None))
+
     def _method(self, entry: Entry, budget: int, knobs: Mapping[str, float]) -> Method:
         noisy_mu = self._results.tasks[self._task.name]["noisy_mu"]
         method: Any = entry.make(Situation(self._task.model.description, budget, noisy_mu))
@@ -172,7 +177,7 @@ class _Bench:
             raise
         except (InvalidArgument, BudgetExhausted) as error:
             return {"status": f"not run: {error}"}
-        status, reason = run.advance(self._progress, checkpoint)
+        status, reason = run.advance(self._tell, checkpoint)
         if status in _STOPS:
             raise _STOPS[status](f"{reason}; run the same benchmark again to go on")
         curve = [
@@ -182,9 +187,9 @@ class _Bench:
                 p.held_out_loss if math.isfinite(p.held_out_loss) else None,
                 p.held_out_accuracy,
             )
-            for p in run.history
+            for p in run.record.history
             if p.held_out_loss is not None
         ]
         spent = run.spent
         costs = {"evaluations": spent.evaluations, "seconds": spent.seconds, "bytes_sent": spent.bytes_sent}
-        return costs | {"status": status, "scoring": spent.apart, "retreats": run.retreats, "curve": curve}
+        return costs | {"status": status, "scoring": spent.apart, "retreats": run.record.retreats, "curve": curve}

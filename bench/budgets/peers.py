@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...client.methods.ask_tell import Problem, Vector
-from ...client.training.learner import cosine
+from ...client.training.optimisers import cosine
 
 _POINTS = 16
 _LARGEST_FULL_COVARIANCE = 200

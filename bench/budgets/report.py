@@ -1,11 +1,10 @@
 """Writing a benchmark's three files."""
 
-import csv
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
-from ...core.cells import inert
+from ...core.cells import write_csv
 from ...core.storage import replacing
 from . import charts
 from .page import document, table, tag
@@ -118,9 +117,6 @@ def _write_csv(results: Results) -> None:
     """A line for each point of each curve. A run's totals have the prefix `run_`."""
     names = [column.name for column in fields(Outcome) if column.name not in ("curve", "knobs")]
     heads = [f"run_{name}" if name in Mark._fields else name for name in names]
-    with replacing(results.folder / FILES[1]) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow([*heads, *Mark._fields])
-        for run in results.runs:
-            facts = [inert(getattr(run, name)) for name in names]
-            writer.writerows([*facts, *mark] for mark in run.curve or [Mark(0, 0, None, None)])
+    marks = ((run, mark) for run in results.runs for mark in run.curve or [Mark(0, 0, None, None)])
+    lines = ([*(getattr(run, name) for name in names), *mark] for run, mark in marks)
+    write_csv(results.folder / FILES[1], [[*heads, *Mark._fields], *lines])

@@ -72,8 +72,9 @@ class Results:
         folder = Path(folder)
         try:
             (folder / "work").mkdir(parents=True, exist_ok=True)
-            for checkpoint in (folder / "work").glob("*.checkpoint") if force else ():
-                checkpoint.unlink()
+            for saved in [*(folder / "work").rglob("*")] if force else ():
+                if saved.suffix in (".checkpoint", ".votes"):
+                    saved.unlink()
         except OSError as error:
             raise BadFile(f"cannot use {folder} as a folder: {error.strerror}") from None
         file, there = folder / FILES[0], [name for name in FILES if (folder / name).exists()]

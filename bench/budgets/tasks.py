@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from ...client import DataOptions, RemoteModel
-from ...client.data import Batch, Data, Rows
-from ...client.data.rows import Array
-from ...client.scoring import labelled_rows
+from ...client.data import Data, Rows, labelled_rows
+from ...client.data.views import Subset
 from ...protos.errors import EmptyBatch
 
 _SHARE, _MOST_ROWS, _FEWEST_ROWS = 0.2, 1000, 20
@@ -53,21 +51,7 @@ def own_task(
     if len(rows) < _FEWEST_ROWS:
         raise EmptyBatch(f"there are {len(rows)} rows; it takes {_FEWEST_ROWS} to train, validate and test")
     order, count = np.random.default_rng(0).permutation(len(rows)), min(_MOST_ROWS, round(_SHARE * len(rows)))
-    scored = _Some(rows, order[count : 2 * count]) if test is None else labelled_rows(test, about, options)
-    train, validation = _Some(rows, order[count * (1 + (test is None)) :]), _Some(rows, order[:count])
+    scored = Subset(rows, order[count : 2 * count]) if test is None else labelled_rows(test, about, options)
+    train, validation = Subset(rows, order[count * (1 + (test is None)) :]), Subset(rows, order[:count])
     text = f"The model {about.name} on {rows.source}."
     return Task(name or about.name, text, model, train, validation, scored, budgets, loss or about.losses[0])
-
-
-class _Some(Rows):
-    def __init__(self, rows: Rows, indices: Array) -> None:
-        self._rows, self._indices, self.source = rows, indices, rows.source
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def _read(self, indices: Array) -> Batch:
-        return self._rows.take(torch.from_numpy(self._indices[indices]))
-
-    def _identity(self) -> Sequence[object]:
-        return [self._rows.fingerprint, self._indices[:16].tolist()]

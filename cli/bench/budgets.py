@@ -10,6 +10,7 @@ import typer
 
 from .. import options, output
 from ..options import Force, Json, Loss, grouped
+from ..progress import shown
 
 if TYPE_CHECKING:
     from ...bench.budgets import Task
@@ -77,7 +78,8 @@ def budgets(
     try:
         with contextlib.closing(tasks()) as each:  # type: ignore[type-var]
             for one in each:
-                benchmark(one, results, methods, seeds=seeds, trials=trials, say=output.say)
+                with shown() as progress:
+                    benchmark(one, results, methods, seeds=seeds, trials=trials, progress=progress)
         for name in study or ():
             output.say(f"studying {name}")
             studies.study(name, results, quick, 1 if quick else seeds)

@@ -8,6 +8,7 @@ import typer
 from .. import options, output
 from ..caller.defending import Draws, FreeSteps, Radii, Sequential, Sigma, SomeRows
 from ..options import Data, Json, Source, grouped
+from ..progress import shown
 
 _METHODS = "undefended, backpropagation, or a method of `defend`. Repeatable; by default seven."
 
@@ -34,7 +35,7 @@ def defense(
 ) -> None:
     """Certified accuracy of the defense's methods on one model, at one budget."""
     from ...bench.defense import COMPARED, Trial, compared
-    from ...client import DataOptions
+    from ...client import DataOptions, Progress
 
     training = {"free_steps": free_steps, "device": engine.get("device", "auto")}
     certifying = {"n": n, "radius": radius, "sequential": sequential, "rows": rows}
@@ -42,15 +43,15 @@ def defense(
         source, data, test, sigma, budget, seed, simulate, DataOptions(**reading), engine, training, certifying
     )
     outcomes, lines = [], []
-    for each in compared(trial, method or COMPARED, out, output.say):
-        outcomes.append(each)
-        shares = " / ".join(f"{100 * share:.1f}" for share in each.accuracy.values())
-        psnr = "" if each.psnr is None else f", {each.psnr:.1f} dB"
-        cost = f", {each.evaluations:,} {'simulated ' * simulate}evaluations" if each.evaluations else ""
-        lines.append(
-            f"{each.method:16}{shares}%{psnr}{cost}, {each.seconds:.0f} s; certified by {each.certifying_evaluations:,}"
-        )
-        output.say(lines[-1])
+    with shown() as progress:
+        for each in compared(trial, method or COMPARED, out, progress):
+            outcomes.append(each)
+            shares = " / ".join(f"{100 * share:.1f}" for share in each.accuracy.values())
+            psnr = "" if each.psnr is None else f", {each.psnr:.1f} dB"
+            cost = f", {each.evaluations:,} {'simulated ' * simulate}evaluations" if each.evaluations else ""
+            certified = f"{each.seconds:.0f} s; certified by {each.certifying_evaluations:,}"
+            lines.append(f"{each.method:16}{shares}%{psnr}{cost}, {certified}")
+            progress(Progress(each.method, note=lines[-1]))
     if out:
         *others, last = outcomes
         last.certificates.plot({each.method: each.certificates for each in others}, last.method).savefig(

@@ -7,6 +7,7 @@ import typer
 
 from .. import output
 from ..options import Json
+from ..progress import shown
 
 
 def audit(
@@ -17,7 +18,8 @@ def audit(
     """Attack the privacy mechanism through a real server, as it is and with two planted faults."""
     from ...bench import audit as attack
 
-    findings = attack.audit(trials, epsilon, output.say)
+    with shown() as progress:
+        findings = attack.audit(trials, epsilon, progress)
     verdicts = {(False, True): "holds", (False, False): "BROKEN", (True, True): "caught", (True, False): "MISSED"}
     rows = [[f.case, f"{f.claimed_mu:.3f}", f"{f.audited_mu:.3f}", verdicts[f.planted, f.passed]] for f in findings]
     passed, header = all(one.passed for one in findings), ["case", "claimed mu", "audited mu", "verdict"]

@@ -6,7 +6,7 @@ import typer
 
 from .. import options, output
 from ..options import Data, Json, grouped
-from ..progress import training_progress
+from ..progress import shown
 from .budgets import Folder, Simulate
 
 Network = Annotated[Literal["cnn", "resnet20"], typer.Option(help="DeepZero's CNN of 6,670 weights, or ResNet-20.")]
@@ -38,7 +38,7 @@ def train(
     from ...client import DataOptions
 
     experiment = scratch.Experiment(network, data, out, seed, DataOptions(**reading), engine)
-    with training_progress() as progress:
+    with shown() as progress:
         found = scratch.train(
             experiment, method, test, budget=budget, minutes=minutes, rows=rows, simulate=simulate, progress=progress
         )

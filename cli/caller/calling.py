@@ -7,7 +7,7 @@ import typer
 
 from .. import options, output, reports
 from ..options import Address, Budget, Data, Force, HeldOut, Json, Loss, PluginFile, PluginOut, grouped
-from ..progress import training_progress
+from ..progress import shown
 from . import training
 
 _METHODS = "auto, cross-adam, sparse-adam, deepzero, mezo, low-rank, front-end, colour, affine or prompt."
@@ -36,9 +36,9 @@ def evaluate(
     """Score a model, with or without a plugin, for one evaluation a row."""
     from ... import client
 
-    with client.connect(address, **connection) as model:
+    with client.connect(address, **connection) as model, shown() as progress:
         used = model.using(plugin) if plugin else model
-        score = client.evaluate(used, data, loss=loss, options=client.DataOptions(**reading))
+        score = client.evaluate(used, data, loss=loss, options=client.DataOptions(**reading), progress=progress)
     output.result(
         {"accuracy": score.accuracy, "loss": score.loss, "rows": score.rows, "evaluations": model.spent}, as_json
     )
@@ -68,7 +68,7 @@ def tune(
     from ... import client
 
     checkpoint = training.prepared(out, force, [*data, *(held_out or ()), plugin])
-    with client.connect(address, **connection) as model, training_progress() as progress:
+    with client.connect(address, **connection) as model, shown() as progress:
         tuned = client.tune(
             model.using(plugin) if plugin else model,
             data,
@@ -105,7 +105,7 @@ def plan(
     """
     from ... import client
 
-    with client.connect(address, **connection) as model:
+    with client.connect(address, **connection) as model, shown() as progress:
         found = client.plan(
             model.using(plugin) if plugin else model,
             data,
@@ -115,6 +115,6 @@ def plan(
             held_out=held_out,
             seed=seed,
             options=client.DataOptions(**reading),
-            quote=lambda most: output.say(f"planning, for at most {most:,} evaluations"),
+            progress=progress,
         )
     output.result(asdict(found), as_json)

@@ -1,6 +1,5 @@
 """The commands of the certified defense."""
 
-import csv
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +7,7 @@ import typer
 
 from .. import options, output
 from ..options import Address, Budget, Data, Force, HeldOut, Json, PluginFile, PluginOut, grouped
-from ..progress import counting_progress, training_progress
+from ..progress import shown
 from . import training
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ def defend(
 
     picture = training.beside(out, "denoised.png")
     checkpoint = training.prepared(out, force, [*data, *(held_out or ()), plugin], picture)
-    with client.connect(address, **connection) as model, training_progress() as progress:
+    with client.connect(address, **connection) as model, shown() as progress:
         defended = defense.defend(
             model.using(plugin) if plugin else model,
             data,
@@ -116,14 +115,16 @@ def certify(
     with client.connect(address, **connection) as model:
         read = as_rows(data, model.description, client.DataOptions(**reading))
 
-        def run(view: client.RemoteModel, checkpoint: Path | None, more: str = "") -> "Certificates":
+        def run(view: client.RemoteModel, checkpoint: Path | None) -> "Certificates":
             settings: dict[str, Any] = {"n": n, "alpha": alpha, "n0": n0, "radius": radius, "sequential": sequential}
             settings |= {"rows": rows, "input": input, "seed": seed, "device": device, "resume": not force}
-            with folder.resumable(), counting_progress(more) as progress:
+            with folder.resumable(), shown() as progress:
                 return defense.certify(view, read, sigma=sigma, checkpoint=checkpoint, progress=progress, **settings)
 
         used, twice = model.using(plugin) if plugin else model, certifying.UNDEFENDED in (baseline or ())
-        found = run(used, folder.votes(), "; the undefended baseline then takes as many evaluations again" * twice)
+        if twice:
+            output.say("the undefended baseline comes second, and takes as many evaluations again")
+        found = run(used, folder.votes())
         try:
             folder.write(found, used, read)
             if twice:
@@ -155,16 +156,16 @@ def predict(
     """A label for each row. A smoothed model gives -1 where it abstains."""
     from ... import client, defense
     from ...client.scoring import labels
-    from ...core.storage import replacing
+    from ...core.cells import write_csv
 
     if sigma is None and (n, alpha, input, seed) != (100, 0.001, None, None):
         raise client.InvalidArgument("--n, --alpha, --input and --seed are for the smoothed model; give --sigma too")
     if out:
         output.require_writable(out, force, [*data, plugin])
-    with client.connect(address, **connection) as model, counting_progress() as progress:
+    with client.connect(address, **connection) as model, shown() as progress:
         used, read = model.using(plugin) if plugin else model, client.DataOptions(**reading)
         if sigma is None:
-            found = labels(used, data, read).tolist()
+            found = labels(used, data, read, progress).tolist()
         else:
             settings: dict[str, Any] = {"n": n, "alpha": alpha, "input": input, "seed": seed, "device": device}
             found = defense.predict(used, data, sigma=sigma, options=read, progress=progress, **settings).tolist()
@@ -172,6 +173,5 @@ def predict(
     if out is None:
         output.result(fields | {"labels": found}, as_json, "\n".join(map(str, found)))
         return
-    with replacing(out) as partial, partial.open("w", newline="") as file:
-        csv.writer(file).writerows([("row", "label"), *enumerate(found)])
+    write_csv(out, [("row", "label"), *enumerate(found)])
     output.result(fields | {"table": str(out)}, as_json)

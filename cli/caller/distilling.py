@@ -8,7 +8,7 @@ import typer
 
 from .. import options, output
 from ..options import Address, Json, Trunk, grouped, module_from
-from ..progress import stages
+from ..progress import shown
 
 _METHOD: options.Group = {
     "rows": (int, "The rows to ask about; by default as many as the noise leaves useful."),
@@ -57,7 +57,7 @@ def distill(
         output.require_writable(path, force, [*data, *(held_out or ()), answers, auxiliary])
     if answers and answers.resolve() in (out.resolve(), report.resolve()):
         raise typer.BadParameter("--answers needs a file of its own")
-    with client.connect(address, **connection) as model, stages() as progress:
+    with client.connect(address, **connection) as model, shown() as progress:
         made = distilling.distill(
             model,
             module_from(student, seed),

@@ -74,8 +74,7 @@ def apply(
 
     from ... import oracle
     from ...client import DataOptions, Plugin
-    from ...client.data import as_rows
-    from ...client.scoring import batches
+    from ...client.data import as_rows, batches
 
     def inputs(description: "Description") -> Any:
         rows = as_rows(data or [], description, DataOptions(**reading))

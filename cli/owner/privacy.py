@@ -8,7 +8,7 @@ import typer
 
 from .. import options, output
 from ..options import Data, Json, Trunk, grouped, module_from
-from ..progress import stages
+from ..progress import shown
 from .accounts import Config
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def teachers(
 
     if input_shape is not None and not all(size.isdecimal() and int(size) for size in input_shape.split("x")):
         raise typer.BadParameter("write --input-shape as 30 or 3x64x64")
-    with stages() as progress:
+    with shown() as progress:
         made = client.train_teachers(
             public,
             sensitive,

@@ -1,19 +1,16 @@
 """What stands between a `RemoteModel` and a server, and the pieces that every such thing needs."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from ...core.description import Description
 from ...core.losses import NO_LABEL
-from ...core.probes import InputProbes
 from ...core.query import UNPROBED_FIELDS, Answer, Query
 from ...protos.errors import BudgetExhausted, InvalidArgument
-
-_VALUES_AT_ONCE = 1 << 22
 
 
 class Meter:
@@ -103,37 +100,3 @@ def _placed(query: Query, blocks: Iterable[Answer]) -> torch.Tensor:
             draws, rows = block.votes.shape
             votes[block.first_probe : block.first_probe + draws, block.first_row : block.first_row + rows] = block.votes
     return votes
-
-
-def by_draws(query: Query, labels: Callable[[Mapping[str, torch.Tensor]], torch.Tensor]) -> Answer:
-    """Answer a query for votes by sending the noisy rows themselves, where the server cannot draw the noise."""
-    assert query.noise is not None
-    tiles = query.noise.tiles(query.inputs, max(1, _VALUES_AT_ONCE // sum(x[0].numel() for x in query.inputs.values())))
-    blocks = (
-        Answer(votes=labels(t.inputs).view(t.draws, -1), first_row=t.first_row, first_probe=t.first_draw) for t in tiles
-    )
-    return assembled(query, blocks)
-
-
-def by_passes(query: Query, independent_rows: bool, ask: Callable[[Query], Answer]) -> Answer:
-    """Answer input probes by sending the probed inputs themselves, where the server cannot expand them.
-
-    The unprobed pass is needed, and charged, whether or not it was asked for.
-    """
-    probes, targets = query.probes, query.targets
-    assert isinstance(probes, InputProbes) and targets is not None
-    base = ask(replace(query, probes=None, want_losses=True))
-    assert base.losses is not None
-    x, sides = query.inputs[probes.input], (query.mu, -query.mu) if query.central else (query.mu,)
-    stack = max(1, _VALUES_AT_ONCE // x.numel()) if independent_rows else 1
-    differences = torch.zeros(len(probes), len(sides), query.rows, dtype=torch.float64)
-    for start in range(0, len(probes), stack):
-        vectors = probes.vectors(slice(start, start + stack), x)
-        count = len(vectors)
-        others = {name: torch.cat([value] * count) for name, value in query.inputs.items() if name != probes.input}
-        for side, mu in enumerate(sides):
-            inputs = others | {probes.input: (x + mu * vectors).flatten(0, 1).to(x.dtype)}
-            losses = ask(Query(inputs, torch.cat([targets] * count), query.loss, query.offset, want_losses=True)).losses
-            assert losses is not None
-            differences[start : start + count, side] = losses.view(count, -1) - base.losses
-    return replace(base, differences=(differences if query.per_row else differences.mean(2, keepdim=True)).float())

@@ -21,6 +21,7 @@ from .channels import Metadata
 from .offsets import in_full
 from .replicas import Replica, Replicas, Stop
 from .splitting import Piece, pieces
+from .waiting import has_work, use_the_wait
 
 FREE_CALL_SECONDS = 10
 # A quick query sends nothing until it is done, so it must be short as well as small.
@@ -82,6 +83,7 @@ class OracleBackend:
         with ThreadPoolExecutor(self._parallel, "zoracle-request") as threads:
             futures = [threads.submit(answer, *part) for part in enumerate(parts)]
             try:
+                use_the_wait(query.evaluations)
                 for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                     future.result()
             finally:
@@ -127,12 +129,17 @@ class OracleBackend:
         small = size <= codec.MESSAGE_BYTES and query.evaluations <= _QUICK_EVALUATIONS
         call, blocks = None, []
         try:
-            if small and request.stop is None and is_quick(query, self.description):
-                replies = replica.stub.QuickQuery(message, self._deadline, self._metadata).replies
-            else:
+            if not (small and request.stop is None and is_quick(query, self.description)):
                 replies = call = replica.stub.Query(codec.fragments(message), self._deadline, self._metadata)
                 if request.stop:
                     request.stop.watch(call)
+                use_the_wait(query.evaluations)
+            elif has_work(query.evaluations):
+                call = replica.stub.QuickQuery.future(message, self._deadline, self._metadata)
+                use_the_wait(query.evaluations)
+                replies = call.result().replies
+            else:
+                replies = replica.stub.QuickQuery(message, self._deadline, self._metadata).replies
             for reply in replies:
                 if reply.charged:
                     request.charged += reply.charged

@@ -1,9 +1,7 @@
 """PyTorch's data sets and loaders, and whatever else has their methods."""
 
-import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -17,7 +15,7 @@ from .arrays import from_arrays, settings
 from .fields import LABEL_NAMES, as_array, split
 from .items import Collator
 from .options import DataOptions
-from .rows import Array, Batch, Rows, among, digest, spread
+from .rows import Array, Batch, Rows, among, digest, repeatable, spread
 from .streams import spooled
 from .targets import TargetFit
 
@@ -28,6 +26,8 @@ _CHECK_SECONDS = 2
 
 class DatasetRows(Rows):
     """Items are read when they are taken, so random transforms are drawn afresh each time."""
+
+    random = True
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class DatasetRows(Rows):
         self._model, self._options, self._collator = model, options, Collator(model, options)
         if not len(self):
             raise EmptyBatch(f"{source} has no rows")
-        with _seeded():
+        with repeatable(0):
             self._start()
 
     def __len__(self) -> int:
@@ -102,7 +102,7 @@ def from_dataset(dataset: Any, model: Description, options: DataOptions) -> Rows
         return from_arrays(dataset.tensors, model, options)
     if _has_random_access(dataset):
         return DatasetRows(dataset, model, options, source)
-    with _seeded():
+    with repeatable(0):
         items = iter(dataset)
         chunks = iter(lambda: list(islice(items, _SAMPLE_ROWS)), [])
         return spooled(chunks, model, options, source, collated=False)
@@ -114,13 +114,13 @@ def from_loader(loader: torch_data.DataLoader[Any], model: Description, options:
     # Workers may shard a stream, or open what the data set reads, and then only they can read it.
     needs_workers = loader.num_workers > 0 and (loader.worker_init_fn or not _has_random_access(loader.dataset))
     if loader.batch_sampler is not None and not needs_workers:
-        with _seeded():
+        with repeatable(0):
             subset = _subset(loader.batch_sampler, loader.dataset) if _has_random_access(loader.dataset) else None
         if plain and subset is None:
             return from_dataset(loader.dataset, model, options)
         if _has_random_access(loader.dataset):
             return DatasetRows(loader.dataset, model, options, source, subset, None if plain else loader.collate_fn)
-    with _seeded():
+    with repeatable(0):
         return spooled(loader, model, options, source, collated=True)
 
 
@@ -155,18 +155,3 @@ def _labels_at_hand(dataset: Any, options: DataOptions) -> Array | None:
         return None
     labels = as_array(found, "y")
     return labels if labels.dtype.kind in "iuf" else None
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """Shuffles and transforms draw from global generators. This makes them repeat, and leaves those as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)

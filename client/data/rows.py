@@ -1,8 +1,10 @@
 """The one form that all data takes: rows to pick from, ready for the model."""
 
 import hashlib
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,8 +12,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from ...protos.errors import EmptyBatch, InvalidArgument, WrongIndex, WrongShape
-from .options import option, some
+from ...core.devices import seeded
+from ...protos.errors import EmptyBatch, WrongIndex, WrongShape
+from .options import option
 
 Array: TypeAlias = npt.NDArray[Any]
 # Names a row in a message: "iris.csv, line 7".
@@ -24,12 +27,17 @@ class Batch(NamedTuple):
     inputs: dict[str, torch.Tensor]
     targets: torch.Tensor | None
 
+    def at(self, rows: torch.Tensor) -> "Batch":
+        targets = None if self.targets is None else self.targets[rows]
+        return Batch({name: x[rows] for name, x in self.inputs.items()}, targets)
+
 
 class Rows(ABC):
     """Data with random access. `as_rows` makes one."""
 
     source = "the data"
     labelled = True
+    random = False  # whether reading a row may draw random numbers
     # Names whose order gave the numbers their meaning. Data that is joined must agree on them.
     class_names: Sequence[str] = ()
     feature_names: Sequence[str] = ()
@@ -45,8 +53,8 @@ class Rows(ABC):
     def _identity(self) -> Sequence[object]:
         """What the fingerprint is a digest of."""
 
-    def take(self, indices: torch.Tensor) -> Batch:
-        """The rows at `indices`, in that order. The tensors are the caller's to change."""
+    def take(self, indices: torch.Tensor, seed: int | None = None) -> Batch:
+        """The rows at `indices`, in that order, for the caller to change. A `seed` fixes any random transforms."""
         chosen = torch.as_tensor(indices).numpy(force=True)
         if not chosen.size:
             raise EmptyBatch(f"no rows of {self.source} were asked for")
@@ -54,45 +62,13 @@ class Rows(ABC):
             raise WrongIndex(f"rows are taken by a list of integers, not by {chosen.dtype} of shape {chosen.shape}")
         if (wrong := (chosen < 0) | (chosen >= len(self))).any():
             raise WrongIndex(f"row {chosen[wrong][0]} is outside {self.source}, which has 0 to {len(self) - 1}")
-        return self._read(chosen)
+        with repeatable(seed) if self.random and seed is not None else nullcontext():
+            return self._read(chosen)
 
     @cached_property
     def fingerprint(self) -> str:
         """The same in every process for the same data and options. Of big data, it covers a sample."""
         return digest(len(self), *self._identity())
-
-
-class Joined(Rows):
-    """Several sources, one after another."""
-
-    def __init__(self, parts: Sequence[Rows]) -> None:
-        self._parts = parts
-        self._starts = np.cumsum([0, *map(len, parts)])
-        self.labelled = parts[0].labelled
-        for part in parts:
-            if part.labelled != self.labelled:
-                raise InvalidArgument(
-                    f"only one of {parts[0].source} and {part.source} has targets; "
-                    f"set {option('label')} to their name, or to 'none' to do without"
-                )
-        _require_same("classes", [(part.source, list(part.class_names)) for part in parts])
-        _require_same("features", [(part.source, list(part.feature_names)) for part in parts])
-        self._read(self._starts[:-1])
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def _read(self, indices: Array) -> Batch:
-        owners = np.searchsorted(self._starts, indices, side="right") - 1
-        present = np.unique(owners)
-        batches = [self._parts[k]._read(indices[owners == k] - self._starts[k]) for k in present]
-        batch = concatenated(batches, lambda i: self._parts[present[i]].source)
-        order = torch.from_numpy(np.argsort(np.argsort(owners, kind="stable")))
-        inputs = {name: tensor[order] for name, tensor in batch.inputs.items()}
-        return Batch(inputs, None if batch.targets is None else batch.targets[order])
-
-    def _identity(self) -> Sequence[object]:
-        return [part.fingerprint for part in self._parts]
 
 
 def concatenated(batches: Sequence[Batch], where: Where) -> Batch:
@@ -116,16 +92,6 @@ def require_alike(shape: Sequence[int], first: Sequence[int], what: str, here: s
             f"{here}: {what} has shape {list(shape)}, but {list(first)} in {there}; "
             f"pad sequences to one length, or set {option('size')} for images"
         )
-
-
-def _require_same(what: str, names: list[tuple[str, list[str]]]) -> None:
-    known = [(source, found) for source, found in names if found]
-    for source, found in known:
-        if found != known[0][1]:
-            raise InvalidArgument(
-                f"{source} has the {what} {some(found)}, but {known[0][0]} has {some(known[0][1])}; "
-                f"set {option(what)} to list them in the model's order"
-            )
 
 
 def digest(*parts: object) -> str:
@@ -153,3 +119,17 @@ def first(mask: Array) -> int:
 def among(where: Where, indices: Sequence[int] | Array) -> Where:
     """Names rows by their place in a selection."""
     return lambda row: where(int(indices[row]))
+
+
+@contextmanager
+def repeatable(seed: int) -> Iterator[None]:
+    """Shuffles and transforms draw from global generators. This makes them repeat, and leaves those as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        random.seed(seed)
+        np.random.seed(seed % (1 << 32))
+        with seeded(seed):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

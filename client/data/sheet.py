@@ -3,8 +3,10 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
+from pathlib import Path
 from statistics import median_high
 from typing import NamedTuple
 
@@ -30,7 +32,19 @@ class Sheet:
     delimiter: str
 
 
-def find_sheet(lines: Iterator[str], options: DataOptions, source: str) -> Sheet:
+@contextmanager
+def open_sheet(path: Path, options: DataOptions) -> Iterator[Sheet]:
+    try:
+        with path.open(encoding=options.encoding or "utf-8-sig", newline="") as file:
+            yield _found(file, options, str(path))
+    except UnicodeError as error:
+        raise BadFile(
+            f"{path} is not {options.encoding or 'UTF-8'} text ({error}); save it as UTF-8, "
+            f"or set {option('encoding')}, for example to cp1252 or utf-16"
+        ) from None
+
+
+def _found(lines: Iterator[str], options: DataOptions, source: str) -> Sheet:
     top = list(islice(lines, _HEAD_ROWS))
     declared = None
     # Excel's way to name the delimiter.

@@ -16,8 +16,9 @@ from .arrays import from_arrays
 from .datasets import from_dataset, from_loader
 from .items import is_picture
 from .options import DataOptions
-from .rows import Array, Joined, Rows
+from .rows import Array, Rows
 from .tables import read_csv
+from .views import Joined
 
 Values: TypeAlias = torch.Tensor | Array
 Inputs: TypeAlias = Values | Mapping[str, Values] | tuple[Values, ...]
@@ -29,8 +30,9 @@ Data: TypeAlias = (
 _READERS = {".npz": read_npz, ".npy": read_npy, ".csv": read_csv, ".tsv": read_csv, ".txt": read_csv}
 
 
-def as_rows(data: Data, description: Description, options: DataOptions = DataOptions()) -> Rows:  # noqa: B008
+def as_rows(data: Data, description: Description, options: DataOptions | None = None) -> Rows:
     """Data as rows for the model that is described. docs/data.md lists the forms."""
+    options = options or DataOptions()
     if isinstance(data, Rows):
         return data
     if isinstance(data, str | os.PathLike):
@@ -50,6 +52,13 @@ def as_rows(data: Data, description: Description, options: DataOptions = DataOpt
     if isinstance(data, Dataset | Iterable) or hasattr(data, "__getitem__"):
         return from_dataset(data, description, options)
     raise InvalidArgument(f"the data is a {type(data).__name__}; give (x, y), a Dataset, a DataLoader or a path")
+
+
+def labelled_rows(data: Data, model: Description, options: DataOptions | None = None) -> Rows:
+    rows = as_rows(data, model, options)
+    if not rows.labelled:
+        raise InvalidArgument(f"{rows.source} has no targets to take a loss against; set the option label (--label)")
+    return rows
 
 
 def _read(location: Location, model: Description, options: DataOptions) -> Rows:

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
@@ -14,9 +14,9 @@ from ...protos.errors import BadFile, WrongLabel
 from .arrays import ArrayRows
 from .columns import Columns, choose_columns
 from .numbers import Numbers
-from .options import DataOptions, option
+from .options import DataOptions
 from .rows import Array, Rows, first
-from .sheet import Record, find_sheet
+from .sheet import Record, Sheet, open_sheet
 from .spool import spool
 
 # Rows that are held for long set the garbage collector off, which then takes a third of the time.
@@ -26,19 +26,11 @@ _SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average", re.IGNORECASE)
 
 
 def read_csv(path: Path, model: Description, options: DataOptions) -> Rows:
-    encoding = options.encoding or "utf-8-sig"
-    try:
-        with path.open(encoding=encoding, newline="") as file:
-            return _read(file, model, options, str(path))
-    except UnicodeError as error:
-        raise BadFile(
-            f"{path} is not {options.encoding or 'UTF-8'} text ({error}); save it as UTF-8, "
-            f"or set {option('encoding')}, for example to cp1252 or utf-16"
-        ) from None
+    with open_sheet(path, options) as sheet:
+        return _read(sheet, model, options, str(path))
 
 
-def _read(lines: Iterator[str], model: Description, options: DataOptions, source: str) -> Rows:
-    sheet = find_sheet(lines, options, source)
+def _read(sheet: Sheet, model: Description, options: DataOptions, source: str) -> Rows:
     columns = choose_columns(sheet, model, options, source)
     features, numbers = columns.features, Numbers(options.decimal, sheet.delimiter)
     # A classifier's one column of labels stays text, since it may hold names.

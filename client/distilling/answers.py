@@ -9,12 +9,11 @@ from pathlib import Path
 import torch
 
 from ...core import storage
+from ...core.checkpoint import Checkpoint
 from ...core.privacy import epsilon_of_cost, limit_of, mu_within
 from ...core.private_query import PrivateAnswer, PrivateBudget, PrivateQuery, checked_private
 from ...protos.errors import BadFile, BudgetExhausted
 from ..backends.private import Teachers
-
-_KIND, _FORMAT_VERSION = "answers", 1
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,10 @@ class Answers:
         self._tensors: dict[str, torch.Tensor] = {}
         self._sds: list[float] = []
         self._run, self.asked = secrets.token_hex(16), 0
-        if path is None or not path.exists():
+        if (saved := Checkpoint.at(path, "answers")) is None:
             self.plan = planned() if path else []
         else:
-            self._tensors, fields = storage.read(path, _KIND, _FORMAT_VERSION)
+            self._tensors, fields = saved.tensors, saved.fields
             if fields.get("identity") != identity:
                 raise BadFile(
                     f"{path} holds answers that were paid for with other data, epsilon, method or data set; go back to "
@@ -95,7 +94,7 @@ class Answers:
     def _save(self) -> None:
         fields = {"identity": self._identity, "run": self._run, "plan": [*map(astuple, self.plan)], "sds": self._sds}
         assert self.path is not None
-        storage.write(self.path, _KIND, _FORMAT_VERSION, self._tensors, fields)
+        Checkpoint(self._tensors, fields, "answers").save(self.path)
 
     def _require_affordable(self, budget: PrivateBudget) -> None:
         """Before anything is spent, so that nothing is spent on half a plan. A pending query may have been paid for."""

@@ -8,8 +8,9 @@ from torch import nn
 
 from ...core.privacy import MU_RANGE, cost_of, mu_within, too_few_teachers, useful_rows
 from ...core.private_query import PrivateDescription
+from ...core.progress import Reporter
 from ...protos.errors import InvalidArgument, NoSignal, NotPermitted
-from ..local.fitting import Stage, Watcher, fit
+from ..local.fitting import fit
 from ..local.images import Images
 from ..local.public import Public
 from ..local.runtime import OnnxFile
@@ -30,18 +31,18 @@ class Lesson:
     auxiliary: OnnxFile | None
     steps: int
     rate: float
-    tell: Watcher
+    tell: Reporter
 
     def train(self, x: torch.Tensor, targets: torch.Tensor, steps: int, **settings: Any) -> None:
         """`settings` are those of `fit`."""
 
         def watcher(done: int) -> None:
-            self.tell(Stage("training the student", done, steps))
+            self.tell("training the student", done, steps)
 
         fit(self.student, x, targets, steps, rate=self.rate, images=self.images, watcher=watcher, **settings)
 
     def asking(self) -> None:
-        self.tell(Stage("asking the teachers", self.answers.asked, len(self.answers.plan)))
+        self.tell("asking the teachers", self.answers.asked, len(self.answers.plan))
 
 
 class Method(Protocol):

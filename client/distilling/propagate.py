@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 import torch
 import torch.nn.functional as F
 
+from ...core.devices import seeded
 from ...core.private_query import ON_SIMPLEX, PrivateDescription
 from ...protos.errors import InvalidArgument
 from ..local.embedding import embedding
-from ..local.fitting import Stage, seeded
 from ..local.images import Images
 from ..local.public import UNLABELLED, Public
 from .answers import Ask
@@ -75,7 +75,7 @@ class Propagate:
 
     def teach(self, lesson: Lesson) -> None:
         pool, answers = lesson.public, lesson.answers
-        lesson.tell(Stage("embedding the public rows"))
+        lesson.tell("embedding the public rows")
         _, points = embedding(pool.x, lesson.images, lesson.trunk)
         classes, invented = lesson.about.model.classes, len(pool) > lesson.real
         beliefs = Beliefs(points, pool.y, classes, rare=invented)

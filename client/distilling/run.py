@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...core.devices import chosen_device, seeded
 from ...core.privacy import cost_of, epsilon_of_cost, limit_of
+from ...core.progress import Reporter, Watcher
 from ...core.storage import PathLike
 from ...protos.errors import InvalidArgument, NoSignal
 from ..data import Data, DataOptions
 from ..data.rows import digest
-from ..local.fitting import Watcher, outputs, require_classifier, seeded
+from ..local.fitting import outputs, require_classifier
 from ..local.images import Images
 from ..local.networks import built_in
 from ..local.public import Public, read_public
@@ -50,7 +52,7 @@ def distill(
     rate: float = 1e-2,
     flip: bool | None = None,
     seed: int = 0,
-    options: DataOptions = DataOptions(),  # noqa: B008
+    options: DataOptions | None = None,
     progress: Watcher | None = None,
 ) -> Distilled:
     """Train `student` in place, or a built-in one by name, on public data and a private model's noisy answers.
@@ -74,7 +76,7 @@ def distill(
     if (steps is not None and steps < 1) or not 0 < rate < 1e3:
         raise InvalidArgument("steps and rate must be above 0")
 
-    spec = about.model.inputs[0]
+    spec, options = about.model.inputs[0], options or DataOptions()
     public = read_public(public_data, spec, about.class_names, options)
     if held_out is None:
         public, scored = _split(public, classes)
@@ -84,7 +86,7 @@ def distill(
             raise InvalidArgument("the held-out rows have no labels to score the student on")
     if not epsilon and not len(public.labelled):
         raise NoSignal("with no public label and an epsilon of 0, there is nothing to learn from")
-    with seeded(seed):
+    with seeded(seed, chosen_device("auto")):
         images = Images.of(spec, public.x, flip)
         student = built_in(student, public.x, images, classes) if isinstance(student, str) else student
         require_classifier(student, public.x, classes, "student")
@@ -99,21 +101,8 @@ def distill(
         identity = digest(about.data_set, about.class_names, version, public.fingerprint, len(pool), cost, method)
         bought = Answers(teachers, Path(answers or usual_path(identity)) if epsilon else None, identity, planned)
         steps = steps or min(max(_EPOCHS * (len(public) + len(pool)) // 2 // 64, _FEWEST_STEPS), _MOST_STEPS)
-        method.teach(
-            Lesson(
-                student,
-                pool,
-                len(public),
-                images,
-                about,
-                bought,
-                trunk,
-                helper,
-                steps,
-                rate,
-                progress or (lambda _: None),
-            )
-        )
+        given = student, pool, len(public), images, about, bought, trunk, helper
+        method.teach(Lesson(*given, steps, rate, Reporter(progress)))
     if not outputs(student, public.x[:64]).isfinite().all():
         raise NoSignal("the student diverged; lower rate (--rate) and run again, which costs no more privacy")
     predicted = outputs(student, scored.x).argmax(1) if len(scored) else scored.y

@@ -1,40 +1,21 @@
-"""The one loop that trains a local module, and running one."""
+"""Training a local module by backpropagation, and running one."""
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from ...core.chunks import rows_to_run
 from ...core.devices import chosen_device
 from ...protos.errors import InvalidArgument
+from ..training import descend
 from .images import Images
 
-_VALUES_AT_ONCE = 1 << 17
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Progress: `done` of the `total` parts of the stage called `name` are done."""
-
-    name: str
-    done: int = 0
-    total: int = 0
-
-
-Watcher = Callable[[Stage], None]
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Modules draw from torch's own generator, to start and to drop out. The caller's is left as it was."""
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
-        torch.manual_seed(seed % (1 << 63))
-        yield
 
 
 @contextlib.contextmanager
@@ -52,7 +33,7 @@ def placed(module: nn.Module, training: bool) -> Iterator[torch.device]:
 
 @torch.no_grad()
 def outputs(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    rows = 1 << min(max(_VALUES_AT_ONCE // x[0].numel(), 8), 1024).bit_length() - 1
+    rows = 1 << min(max(rows_to_run(x), 8), 1024).bit_length() - 1
     with placed(module, training=False) as device:
         return torch.cat([module(part.to(device)).cpu() for part in x.split(rows)])
 
@@ -89,16 +70,39 @@ def fit(
     with placed(module, training=True) as device, torch.enable_grad():
         trained = [weight for weight in module.parameters() if weight.requires_grad]
         optimiser = torch.optim.AdamW(trained, rate, weight_decay=0.05, fused=True)
-        for step, chosen in enumerate(_batches(len(x), steps, rows, weights)):
-            share = (step + 0.5) / steps
-            optimiser.param_groups[0]["lr"] = rate * min(share / 0.1, (1 + math.cos(math.pi * share)) / 2)
-            batch = x[chosen].to(device)
-            batch = images.distorted(batch, torch.rand(len(batch), 1, 1)) if images else batch
-            optimiser.zero_grad()
-            loss(module(batch), targets[chosen].to(device)).backward()
-            optimiser.step()
-            if watcher and (step + 1) % 50 == 0:
-                watcher(step + 1)
+        schedule = LambdaLR(optimiser, lambda step: _up_and_down((step + 0.5) / steps))
+
+        def batch(chosen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            some = x[chosen].to(device)
+            return images.distorted(some, torch.rand(len(some), 1, 1)) if images else some, targets[chosen].to(device)
+
+        backpropagate(module, map(batch, _batches(len(x), steps, rows, weights)), schedule, loss, watcher)
+
+
+def backpropagate(
+    module: nn.Module,
+    batches: Iterable[tuple[torch.Tensor, torch.Tensor]],
+    schedule: LRScheduler,
+    loss: Loss = F.cross_entropy,
+    watcher: Callable[[int], None] | None = None,
+) -> None:
+    """A step of the schedule's optimiser for each batch of inputs and targets. `watcher` is told the steps done."""
+
+    def measure(step: int, batch: tuple[torch.Tensor, torch.Tensor]) -> None:
+        schedule.optimizer.zero_grad()
+        loss(module(batch[0]), batch[1]).backward()
+
+    def update(step: int, _: None) -> None:
+        schedule.optimizer.step()
+        schedule.step()
+
+    for done in descend(batches, measure, update):
+        if watcher:
+            watcher(done)
+
+
+def _up_and_down(share: float) -> float:
+    return min(share / 0.1, (1 + math.cos(math.pi * share)) / 2)
 
 
 def _batches(count: int, steps: int, rows: int, weights: torch.Tensor | None) -> torch.Tensor:

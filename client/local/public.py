@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ...core.chunks import at_once
 from ...core.description import FREE, Description, Input
 from ...protos.errors import InvalidArgument, TooLarge, WrongDtype, WrongLabel, WrongShape
 from ..data import Data, DataOptions, Rows, as_rows
@@ -15,7 +16,6 @@ from ..data.targets import listed_classes
 
 UNLABELLED = -1
 _LARGEST_BYTES = 16 << 30
-_VALUES_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def classifier(spec: Input, classes: int) -> Description:
     return Description("", "", (spec,), (classes,), classes, ("cross_entropy",))
 
 
-def labelled_rows(data: Data, spec: Input, class_names: Sequence[str], options: DataOptions) -> Rows:
+def classified_rows(data: Data, spec: Input, class_names: Sequence[str], options: DataOptions) -> Rows:
     """Rows whose labels follow a fixed list, whichever of its classes they hold."""
     return as_rows(data, classifier(spec, len(class_names)), replace(options, classes=",".join(class_names)))
 
@@ -66,7 +66,7 @@ def read_public(data: Data, spec: Input, class_names: Sequence[str], options: Da
         if sum(x.nbytes for x in xs) + first.nbytes * len(rows) > _LARGEST_BYTES:
             raise TooLarge(f"public data is held in memory, and this is over the limit of {_LARGEST_BYTES >> 30} GiB")
         features.append(list(rows.feature_names))
-        for indices in torch.arange(len(rows)).split(max(1, _VALUES_AT_ONCE // first.numel())):
+        for indices in torch.arange(len(rows)).split(at_once(first.numel())):
             inputs, y = rows.take(indices)
             if y is not None and y.ndim != 1:
                 raise WrongLabel(f"{rows.source}: give one label for each row, or -1 for a row that has none")
@@ -121,12 +121,12 @@ def _parts(data: Data) -> Sequence[Data]:
 def _numbered_or_named(data: Data, spec: Input, names: Sequence[str], options: DataOptions) -> Rows:
     """Labels may be the classes' names, or their places in the list."""
     try:
-        return labelled_rows(data, spec, names, options)
+        return classified_rows(data, spec, names, options)
     except WrongLabel as error:
         numbers = [name if name == str(UNLABELLED) else str(place) for place, name in enumerate(names)]
         if any(name.lstrip("-").isdecimal() for name in names if name != str(UNLABELLED)):
             raise
         try:
-            return labelled_rows(data, spec, numbers, options)
+            return classified_rows(data, spec, numbers, options)
         except WrongLabel:
             raise error from None

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import torch
 
+from ...core.chunks import rows_to_run
 from ...core.storage import PathLike
 from ...protos.errors import BadFile
-
-_VALUES_AT_ONCE = 1 << 17
 
 
 class OnnxFile:
@@ -29,7 +28,7 @@ class OnnxFile:
             raise BadFile(f"cannot load {self._name}: {error}") from None
 
     def __call__(self, x: torch.Tensor) -> list[torch.Tensor]:
-        name, parts = self._session.get_inputs()[0].name, x.split(max(1, _VALUES_AT_ONCE // x[0].numel()))
+        name, parts = self._session.get_inputs()[0].name, x.split(rows_to_run(x))
         try:
             results = [self._session.run(None, {name: part.numpy(force=True)}) for part in parts]
             return [torch.cat([*map(torch.from_numpy, output)]) for output in zip(*results, strict=True)]

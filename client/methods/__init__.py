@@ -1,12 +1,12 @@
 """Ways to tune. Each is a frozen set of settings that makes a learner for the training loop."""
 
-import math
 from typing import Protocol
 
 from ...core.description import Description
 from ...protos.errors import InvalidArgument
 from ..data import image_layout
 from ..training import Learner, Setting
+from ..training.learner import require_positive
 from .ask_tell import AskTell
 from .coordinates import DeepZero, SparseAdam
 from .cross_adam import CrossAdam
@@ -51,9 +51,7 @@ METHODS: dict[str, Method] = {
 def choose_method(method: str | Method, model: Description) -> tuple[str, Method]:
     """A method and its name. "auto" goes by how much is tunable."""
     if not isinstance(method, str):
-        for setting in ("rows", "probes", "directions", "grasp_directions", "epochs", "rate", "mu"):
-            if (value := getattr(method, setting, None)) is not None and not 0 < value < math.inf:
-                raise InvalidArgument(f"{setting} is {value}; it must be above 0")
+        require_positive(method)
         return type(method).__name__, method
     if method == "auto":
         size = sum(tensor.size for tensor in model.tunable.values())

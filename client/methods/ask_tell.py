@@ -61,7 +61,7 @@ class AskTell:
 
 class _AskTell:
     def __init__(self, method: AskTell, setting: Setting) -> None:
-        self.space, self._loss, self.rate = space_for(setting, method.front), setting.loss, method.rate
+        self.space, self._setting, self.rate = space_for(setting, method.front), setting, method.rate
         self.rows, self.set_up_cost, self.default_steps = min(method.rows, setting.rows), 0, 1000
         self._origin = {name: x.detach().clone() for name, x in self.space.parameters.items()}
         self._sizes = [x.numel() for x in self._origin.values()]
@@ -75,6 +75,9 @@ class _AskTell:
     def set_up(self, model: RemoteModel, before: Score) -> None:
         """The optimiser makes no queries of its own."""
 
+    def prepare(self, step: int) -> Batch:
+        return self._setting.batch(step, self.rows)
+
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
         self._losses = [self._loss_at(point, model, batch) for point in self._points]
         return float(np.median(self._losses))
@@ -82,7 +85,7 @@ class _AskTell:
     def _loss_at(self, point: Vector, model: RemoteModel, batch: Batch) -> float:
         """A point that overflows is only a bad one: some optimisers try wild points on purpose."""
         try:
-            loss = float(row_losses(self._at(point, model), batch, self._loss).mean())
+            loss = float(row_losses(self._at(point, model), batch, self._setting.loss).mean())
         except NotFinite:
             return _WORST
         return loss if loss < _WORST else _WORST

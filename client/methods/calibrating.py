@@ -39,7 +39,7 @@ class Calibrating:
         def batch(number: int) -> Batch:
             inputs, targets = sample()
             assert targets is not None
-            return taken(Batch(inputs, targets), torch.arange(number * rows, (number + 1) * rows) % len(targets))
+            return Batch(inputs, targets).at(torch.arange(number * rows, (number + 1) * rows) % len(targets))
 
         return batch
 
@@ -58,11 +58,6 @@ class Calibrating:
         largest = limit / max(about.scales.values(), default=1.0) if gauge_of is weight_gauge else math.inf
         found = calibrate(counted, batches=self._batches, largest_mu=largest, seed=self._setting.seed)
         return found, self.rows * sum(passes)
-
-
-def taken(batch: Batch, rows: torch.Tensor) -> Batch:
-    targets = None if batch.targets is None else batch.targets[rows]
-    return Batch({name: x[rows] for name, x in batch.inputs.items()}, targets)
 
 
 def packed(calibration: Calibration | None, cost: int) -> dict[str, torch.Tensor]:

@@ -4,20 +4,18 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 
 from ...core import storage
-from ...core.signs import derive_seed
 from ...protos.errors import InvalidArgument
-from ..data import Batch, image_layout
+from ..data import Batch
 from ..estimating.estimators import SparseCGE
 from ..estimating.shares import root_shares, zo_grasp
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting
-from ..training.learner import Tensors, cosine
+from ..training.learner import Tensors
+from ..training.optimisers import cosine
 from .spaces import SpaceLoss, Weights, coordinate_mu
 from .stepping import Stepper
 
@@ -67,8 +65,8 @@ class _SparseLearner(Stepper):
 
     shares: Mapping[str, float]
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting, Weights(setting))
+    def __init__(self, setting: Setting, augment: bool = False) -> None:
+        super().__init__(setting, Weights(setting), augment)
         self.offset = self.space.parameters
 
     def estimate(self, model: RemoteModel, batch: Batch, active_set: int, mu: float) -> float:
@@ -122,7 +120,7 @@ class _DeepZero(_SparseLearner):
     _ROWS_A_CLASS, _ACTIVE_SETS = 25, 10
 
     def __init__(self, method: DeepZero, setting: Setting) -> None:
-        super().__init__(setting)
+        super().__init__(setting, method.augment)
         if not 0 <= method.sparsity < 1:
             raise InvalidArgument(f"sparsity is {method.sparsity}; it must be at least 0 and below 1")
         model, self._method = setting.model.description, method
@@ -151,7 +149,6 @@ class _DeepZero(_SparseLearner):
         )
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
-        batch = augmented(batch, self.setting, step) if self._method.augment else batch
         return self.estimate(model, batch, int(self._active_set), self._method.mu)
 
     def update(self, step: int, steps: int) -> None:
@@ -171,25 +168,3 @@ class _DeepZero(_SparseLearner):
         shares = storage.section("shares", state)
         self.shares = {name: float(shares[name]) for name in self.sizes if name in shares}
         self._active_set = state["active_set"].clone()
-
-
-def augmented(batch: Batch, setting: Setting, step: int) -> Batch:
-    """With a classifier's images cropped and flipped."""
-    model, random = setting.model.description, np.random.default_rng(derive_seed(setting.seed, f"crops {step}"))
-    layouts = {spec.name: model.classes and image_layout(spec) for spec in model.inputs}
-    inputs = {n: crop_and_flip(x, str(layouts[n]), random) if layouts[n] else x for n, x in batch.inputs.items()}
-    return Batch(inputs, batch.targets)
-
-
-def crop_and_flip(images: torch.Tensor, layout: str, random: np.random.Generator) -> torch.Tensor:
-    """Shift each image by up to an eighth of its size, filling with zeros, and mirror half of them."""
-    axes = (1 + layout.index("h"), 1 + layout.index("w"))
-    planes = images.movedim(axes, (-2, -1))
-    height, width = planes.shape[-2:]
-    padded = F.pad(planes, (width // 8, width // 8, height // 8, height // 8))
-    crops = []
-    for image in padded:
-        top, left = random.integers(2 * (height // 8) + 1), random.integers(2 * (width // 8) + 1)
-        crop = image[..., top : top + height, left : left + width]
-        crops.append(crop.flip(-1) if random.random() < 0.5 else crop)
-    return torch.stack(crops).movedim((-2, -1), axes)

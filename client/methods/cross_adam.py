@@ -1,5 +1,6 @@
 """The default method."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import nn
 from ...core import storage
 from ...core.probes import WeightCoordinates, WeightDirections, WeightProbes
 from ...core.signs import derive_seed
+from ..backends.waiting import Later
 from ..data import Batch
 from ..estimating.calibration import Calibration
 from ..estimating.crosses import Cross, are_outer_products, trial_block, worth_testing
@@ -19,8 +21,8 @@ from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting
 from ..training.learner import Tensors
-from .calibrating import Calibrating, packed, taken, unpacked
-from .coordinates import USUAL_BUDGET, augmented
+from .calibrating import Calibrating, packed, unpacked
+from .coordinates import USUAL_BUDGET
 from .front_space import space_for
 from .layout import layout, rows_by_loss, step_size
 from .spaces import across, coordinate_mu, row_losses
@@ -58,7 +60,7 @@ class CrossAdam:
 
 class _CrossAdam(Stepper):
     def __init__(self, method: CrossAdam, setting: Setting) -> None:
-        super().__init__(setting, space_for(setting, method.front))
+        super().__init__(setting, space_for(setting, method.front), method.augment)
         self._method, self._independent = method, setting.model.description.independent_rows
         self._budget = setting.budget or min(USUAL_BUDGET, 16_000 * sum(self.sizes.values()))
         self._pool = method.pool if self._independent and setting.loss in _WEIGHABLE else 1
@@ -67,6 +69,7 @@ class _CrossAdam(Stepper):
         self.set_up_cost = self._calibrating.cost + self._trial_cost
         self.calibration: Calibration | None = None
         self._liveness: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._crosses: dict[str, tuple[Cross, torch.Tensor]] = {}  # of the step that was measured last
         self.optimiser = torch.optim.Adam(self.scaled_groups(), betas=(0.8, 0.999))
         self._arrange()
         self.default_steps = max(1, (self._budget - self.set_up_cost) // self.step_cost)
@@ -124,38 +127,43 @@ class _CrossAdam(Stepper):
         self._arrange()
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
-        random, rows = self._random(f"step {step}"), self._layout.rows
-        batch = augmented(batch, self.setting, step) if self._method.augment else batch
+        """At most two round trips: the pool's losses choose the rows, and then all probes travel together."""
+        random, rows, counts = self._random(f"step {step}"), self._layout.rows, self._layout.counts
         pooled, weights = None, torch.full((rows,), 1 / rows, dtype=torch.float64)
-        if self.rows > rows:
-            pooled = row_losses(self.view(model), batch, self.setting.loss)
-            require_finite(float(pooled.mean()), pooled)
-            chosen, weights = rows_by_loss(pooled, rows, random)
-            batch = taken(batch, chosen)
-        self._crosses: dict[str, tuple[Cross, torch.Tensor]] = {}
+        start = random.random() if self.rows > rows else None
+        with Later(lambda: self._coordinates(random)) as drawn:
+            if start is not None:
+                pooled = row_losses(self.view(model), batch, self.setting.loss)
+                require_finite(float(pooled.mean()), pooled)
+                chosen, weights = rows_by_loss(pooled, rows, start)
+                batch = batch.at(chosen)
+        # Without a pool or crosses, the rows' mean is enough.
+        (coordinates, crosses), per_row = drawn(), pooled is not None or bool(self._liveness)
 
         def slopes(probes: WeightProbes, mu: float, names: Iterable[str]) -> tuple[torch.Tensor, torch.Tensor]:
-            """It fills the gradients of the named tensors. Without a pool or crosses, the rows' mean is enough."""
-            per_row = pooled is not None or bool(self._liveness)
+            """It fills the gradients of the named tensors."""
             losses, sides = self.space.differences(model, batch, probes, mu, self._noisy, per_row)
             require_finite(float(losses.mean()), sides)
             found, parameters = across(sides).double() / (mu * (1 + self._noisy)), self.space.parameters
             fill_gradients({n: parameters[n] for n in names}, probes, found @ weights if per_row else found[:, 0])
             return losses, found
 
+        along_coordinates, self._crosses = Later(lambda: slopes(coordinates, self._coordinate_mu, counts)), {}
         if count := self._layout.directions:
-            scales = {name: scale for name, scale in self.space.scales.items() if name not in self._layout.counts}
+            scales = {name: scale for name, scale in self.space.scales.items() if name not in counts}
             directions = WeightDirections(step_seeds(self.setting.seed, step, count), scales)
-            losses, _ = slopes(directions, self._direction_mu, scales)
-        if self._layout.counts:
-            coordinates, crosses = self._coordinates(random)
-            losses, found = slopes(coordinates, self._coordinate_mu, coordinates.indices)
-            parts = coordinates.by_tensor(found)
-            for name, cross in crosses.items():
-                gradient, self._crosses[name] = self.space.parameters[name].grad, (cross, parts[name])
-                assert gradient is not None
-                gradient[cross.rows[:, None], cross.columns] = cross.block(parts[name], weights).to(gradient)
+            with along_coordinates if counts and self.space.by_description else contextlib.nullcontext():
+                losses, _ = slopes(directions, self._direction_mu, scales)
+        if counts:
+            losses, found = along_coordinates()
+            self._fill_blocks(crosses, coordinates.by_tensor(found), weights)
         return float((losses if pooled is None else pooled).mean())
+
+    def _fill_blocks(self, crosses: dict[str, Cross], slopes: Tensors, weights: torch.Tensor) -> None:
+        for name, cross in crosses.items():
+            gradient, self._crosses[name] = self.space.parameters[name].grad, (cross, slopes[name])
+            assert gradient is not None
+            gradient[cross.rows[:, None], cross.columns] = cross.block(slopes[name], weights).to(gradient)
 
     def _coordinates(self, random: np.random.Generator) -> tuple[WeightCoordinates, dict[str, Cross]]:
         indices, crosses = {}, {}

@@ -9,11 +9,13 @@ from ...core.devices import seeded
 from ...core.query import Query
 from ...core.signs import derive_seed
 from ..data import Batch
-from ..estimating.input_gradient import CALIBRATION_EVALUATIONS, InputProbing, calibrated
+from ..estimating.input_calibration import CALIBRATION_EVALUATIONS, calibrated, probing_state, restored_probing
+from ..estimating.input_probing import InputProbing
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting
-from ..training.learner import Tensors, cosine
+from ..training.learner import Tensors
+from ..training.optimisers import cosine
 from .front_space import Front
 from .stepping import Stepper
 
@@ -82,15 +84,8 @@ class _FrontLearner(Stepper):
         self.take_step(cosine(step, steps, 0.05))
 
     def state(self) -> dict[str, torch.Tensor]:
-        probing = self._probing
-        found = (
-            {} if probing.mu is None else {"mu": torch.tensor([probing.mu, bool(probing.central)], dtype=torch.float64)}
-        )
-        found |= {} if probing.units is None else {"units": probing.units}
-        return super().state() | found
+        return super().state() | probing_state(self._probing)
 
     def restore(self, state: Tensors) -> None:
         super().restore(state)
-        if "mu" in state:
-            mu, central = state["mu"].tolist()
-            self._probing = replace(self._probing, mu=mu, central=bool(central), units=state.get("units"))
+        self._probing = restored_probing(self._probing, state)

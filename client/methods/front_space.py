@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ...core.chunks import at_once
 from ...core.description import Input
 from ...core.front_end import FrontEnd
 from ...core.plugin import Plugin
@@ -23,7 +24,6 @@ from ..training.learner import Tensors
 from .spaces import Batches, Space, Weights, row_losses
 
 _SAMPLE_ROWS = 256
-_VALUES_AT_ONCE = 1 << 22
 
 
 def space_for(setting: Setting, front: str | nn.Module | None) -> Space:
@@ -34,7 +34,7 @@ def space_for(setting: Setting, front: str | nn.Module | None) -> Space:
 class Front:
     """The oracle cannot move these parameters, so each probe sends the rows that it makes."""
 
-    section, largest_mu = "module", math.inf
+    section, by_description, largest_mu = "module", False, math.inf
 
     def __init__(self, setting: Setting, front: str | nn.Module, input: str | None = None) -> None:
         self._about, self._loss = setting.model.description, setting.loss
@@ -56,7 +56,7 @@ class Front:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         x, targets, module = batch.inputs[self.input].float(), batch.targets, self.module.eval()
         assert targets is not None
-        stack = max(1, _VALUES_AT_ONCE // x.numel()) if self._about.independent_rows else 1
+        stack = at_once(x.numel()) if self._about.independent_rows else 1
         waiting, found = list[torch.Tensor](), list[torch.Tensor]()
 
         def send() -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ..estimating.calibration import Calibration
@@ -80,13 +79,13 @@ def step_size(found: Calibration | None, budget: int, layout: Layout) -> float:
     return float(rate * (200 / steps) ** 0.25 * min(3, max(1, scarcity**0.3)))
 
 
-def rows_by_loss(losses: torch.Tensor, count: int, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+def rows_by_loss(losses: torch.Tensor, count: int, start: float) -> tuple[torch.Tensor, torch.Tensor]:
     """Rows drawn with odds that grow as the root of their loss, and the weights that keep a sum over them unbiased.
 
-    The draws are evenly spaced along the odds, which varies less than independent ones.
+    The draws are evenly spaced along the odds from a uniform `start` in 0..1, which varies less than independent ones.
     """
     roots, order = (losses.double().clamp(min=0) + 1e-30).sqrt().sort(stable=True)
     odds = (1 - _EVEN_SHARE) * roots / roots.sum() + _EVEN_SHARE / len(roots)
-    marks = (torch.arange(count, dtype=torch.float64) + random.random()) / count
+    marks = (torch.arange(count, dtype=torch.float64) + start) / count
     places = torch.searchsorted(odds.cumsum(0), marks).clamp(max=len(odds) - 1)
     return order[places], 1 / (count * len(odds) * odds[places])

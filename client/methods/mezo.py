@@ -16,7 +16,8 @@ from ..estimating.estimators import step_seeds
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting
-from ..training.learner import Tensors, cosine
+from ..training.learner import Tensors
+from ..training.optimisers import cosine
 from .calibrating import Calibrating, packed, unpacked
 from .spaces import tunable_sizes, weight_gauge
 
@@ -65,6 +66,9 @@ class _MeZO:
 
     def set_up(self, model: RemoteModel, before: Score) -> None:
         self.calibration, self.set_up_cost = self._calibrating.run(model, weight_gauge)
+
+    def prepare(self, step: int) -> Batch:
+        return self._setting.batch(step, self.rows)
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
         setting, mu = self._setting, self.mu

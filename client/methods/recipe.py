@@ -12,8 +12,7 @@ from ..estimating.estimators import Estimator
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting
-from ..training.learner import cosine
-from .coordinates import augmented
+from ..training.optimisers import cosine
 from .front_space import space_for
 from .spaces import SpaceLoss
 from .stepping import Stepper
@@ -45,7 +44,7 @@ class Recipe:
 
 class RecipeLearner(Stepper):
     def __init__(self, recipe: Recipe, setting: Setting) -> None:
-        super().__init__(setting, space_for(setting, recipe.front))
+        super().__init__(setting, space_for(setting, recipe.front), recipe.augment)
         self.recipe, self.rate, self.mu = recipe, recipe.rate, recipe.mu
         self.estimator = recipe.estimator(self.space.parameters, mu=recipe.mu, seed=setting.seed)
         self.optimiser = recipe.optimiser(list(self.space.parameters.values()), lr=recipe.rate)
@@ -56,7 +55,6 @@ class RecipeLearner(Stepper):
         """A recipe's settings are all given."""
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
-        batch = augmented(batch, self.setting, step) if self.recipe.augment else batch
         self.estimator.step, self.estimator.mu = step, self.mu / (step + 1) ** self.recipe.mu_decay
         return self.estimator.estimate(SpaceLoss(self.space, model, batch))
 

@@ -27,6 +27,7 @@ class Space(Protocol):
     """`scales` is the size of each parameter's values. `largest_mu` is the most that a probe may move one."""
 
     section: str  # of a checkpoint
+    by_description: bool  # whether the oracle makes the probes, so that the parameters stay put during a query
     parameters: Mapping[str, torch.Tensor]
     scales: Mapping[str, float]
     largest_mu: float
@@ -114,7 +115,7 @@ def weight_gauge(model: RemoteModel, loss: str, batches: Batches) -> Gauge:
 
 
 class Weights:
-    section = "offset"
+    section, by_description = "offset", True
     gauge = staticmethod(weight_gauge)
 
     def __init__(self, setting: Setting) -> None:

@@ -6,18 +6,26 @@ import torch
 
 from ...core import storage
 from ...core.plugin import Plugin
+from ..data import Batch
 from ..model import RemoteModel
 from ..training import Setting
-from ..training.learner import Tensors, optimiser_state, restore_optimiser, scheduled_step
+from ..training.learner import Tensors
+from ..training.optimisers import optimiser_state, restore_optimiser, scheduled_step
+from .augmenting import augmented
 from .spaces import Space
 
 
 class Stepper:
     optimiser: torch.optim.Optimizer
+    rows: int
 
-    def __init__(self, setting: Setting, space: Space) -> None:
-        self.setting, self.space, self._pace = setting, space, 1.0
+    def __init__(self, setting: Setting, space: Space, augment: bool = False) -> None:
+        self.setting, self.space, self._augment, self._pace = setting, space, augment, 1.0
         self.sizes = {name: parameter.numel() for name, parameter in space.parameters.items()}
+
+    def prepare(self, step: int) -> Batch:
+        batch = self.setting.batch(step, self.rows)
+        return augmented(batch, self.setting, step) if self._augment else batch
 
     def scaled_groups(self) -> list[dict[str, Any]]:
         """For an optimiser whose steps are shares of each tensor's scale."""

@@ -14,13 +14,15 @@ import torch.nn.functional as F
 from torch import func, nn
 
 from ...core import private_noise
+from ...core.chunks import at_once
 from ...core.trial import agree
 from ...protos.errors import InvalidArgument
 from ..local.fitting import outputs
+from ..training import descend
+from ..training.optimisers import scheduled_step
 
 # Each row's gradient is clipped to this norm.
 _CLIP = 1.0
-_VALUES_AT_ONCE = 1 << 23
 
 
 def require_trainable(head: nn.Module, x: torch.Tensor) -> None:
@@ -55,14 +57,18 @@ def trained_privately(
     # Rounding moves each value of two sums by under 1, and float32 clips only to within a small fraction.
     scale = (private_noise.SENSITIVITY - 2 * math.sqrt(sum(sizes))) / (_CLIP * (1 + 1e-3))
     optimiser = torch.optim.Adam(weights, rate)
-    for step in range(steps):
-        total = (clipped_sum(head, x, y) * scale).round().long().numpy()
-        noisy = torch.from_numpy(private_noise.noised(total, mu / math.sqrt(steps))) / scale
+
+    def measure(step: int, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        total = (clipped_sum(head, *batch) * scale).round().long().numpy()
+        return torch.from_numpy(private_noise.noised(total, mu / math.sqrt(steps))) / scale
+
+    def update(step: int, noisy: torch.Tensor) -> None:
         for weight, gradient in zip(weights, noisy.split(sizes), strict=True):
             weight.grad = gradient.view(weight.shape).to(weight.dtype)
-        optimiser.param_groups[0]["lr"] = rate * min(1.0, 2 * (1 - step / steps))
-        optimiser.step()
-        watcher(step + 1)
+        scheduled_step(optimiser, min(1.0, 2 * (1 - step / steps)))
+
+    for done in descend([(x, y)] * steps, measure, update):
+        watcher(done)
     return head
 
 
@@ -76,7 +82,7 @@ def clipped_sum(head: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tens
     def loss(weights: dict[str, Any], row: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(func.functional_call(head, weights, row[None]), label[None])
 
-    rows = 512 if plain else max(1, _VALUES_AT_ONCE // len(total))
+    rows = 512 if plain else at_once(len(total))
     for part, labels in zip(x.split(rows), y.split(rows), strict=True):
         if plain:
             # A row's gradient is an outer product, whose norm is the product of two.

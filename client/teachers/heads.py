@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ...core.devices import chosen_device, seeded
 from ...protos.errors import InvalidArgument
-from ..local.fitting import fit, seeded
+from ..local.fitting import fit
 from ..local.images import Images
 
 HEADS = ("linear", "mlp")
@@ -44,7 +45,7 @@ def taught(
     if isinstance(head, Ridge):
         _solve(head, x, y)
     else:
-        with seeded(seed):
+        with seeded(seed, chosen_device("auto")):
             fit(head, x, y, epochs * max(-(-len(x) // _ROWS), _FEWEST_STEPS), rate=rate, rows=_ROWS, images=images)
     return head
 

@@ -17,7 +17,7 @@ from ...protos.errors import BadFile, InvalidArgument
 from ..data import Data, DataOptions, Rows
 from ..data.options import option, some
 from ..data.rows import digest
-from ..data.sheet import find_sheet
+from ..data.sheet import open_sheet
 
 Subjects: TypeAlias = Sequence[Any] | np.ndarray | torch.Tensor | str | os.PathLike[str]
 
@@ -118,7 +118,7 @@ def _column(name: str, paths: Sequence[Path], options: DataOptions) -> list[Any]
     for path in paths:
         try:
             found += _array(path, name) if path.suffix.lower() == ".npz" else _cells(path, name, options)
-        except (OSError, UnicodeError, zipfile.BadZipFile) as error:
+        except (OSError, zipfile.BadZipFile) as error:
             raise BadFile(f"cannot read subject ids from {path}: {error}") from None
     return found
 
@@ -134,8 +134,7 @@ def _array(path: Path, name: str) -> list[Any]:
 
 
 def _cells(path: Path, name: str, options: DataOptions) -> list[str]:
-    with path.open(encoding=options.encoding or "utf-8-sig", newline="") as file:
-        sheet = find_sheet(file, options, str(path))
+    with open_sheet(path, options) as sheet:
         titles = [title.casefold() for title in sheet.names or ()]
         if titles.count(name.strip().casefold()) != 1:
             has = some(sheet.names) if sheet.names else f"no header; see {option('header')}"

@@ -14,17 +14,19 @@ import torch
 from torch import nn
 
 from ...core.description import Input
+from ...core.devices import chosen_device, seeded
 from ...core.manifest import AUXILIARY, MOST_TEACHERS, DataSet, teachers_folder
 from ...core.privacy import MU_RANGE, limit_of, mu_of, mu_within, suggested_teachers, too_few_teachers
+from ...core.progress import Reporter, Watcher
 from ...core.storage import PathLike
 from ...protos.codec import DTYPES
 from ...protos.errors import InvalidArgument
 from ..data import Data, DataOptions, Rows
 from ..local.embedding import embedding
-from ..local.fitting import Stage, Watcher, outputs, require_classifier, seeded
+from ..local.fitting import outputs, require_classifier
 from ..local.images import Images
 from ..local.networks import Tapped
-from ..local.public import Public, input_of, labelled_rows, names_of, read_public
+from ..local.public import Public, classified_rows, input_of, names_of, read_public
 from . import dp_sgd
 from .heads import Ridge, built_in_head, taught
 from .subjects import EACH_ROW, Subjects, shard_of, subject_ids, without_ids
@@ -81,7 +83,7 @@ def train_teachers(
     input_shape: Sequence[int] | None = None,
     input_dtype: str = "float32",
     seed: int = 0,
-    options: DataOptions = DataOptions(),  # noqa: B008
+    options: DataOptions | None = None,
     force: bool = False,
     progress: Watcher | None = None,
 ) -> TrainedTeachers:
@@ -91,7 +93,7 @@ def train_teachers(
     never taken from sensitive data. With `dp_sgd_epsilon`, one teacher is trained by DP-SGD, and the data set is
     charged that at once. docs/teachers.md explains the rest.
     """
-    began, tell, names = time.monotonic(), progress or (lambda _: None), names_of(classes)
+    began, tell, names = time.monotonic(), Reporter(progress), names_of(classes)
     whole = mu_of(data_set.epsilon, data_set.delta)
     suggested = min(suggested_teachers(whole), MOST_TEACHERS)
     count = _count(teachers, dp_sgd_epsilon, suggested, epochs, rate)
@@ -100,10 +102,10 @@ def train_teachers(
         raise InvalidArgument(f"an epsilon of {dp_sgd_epsilon} is too small to train with")
     if input_dtype not in DTYPES or (input_dtype != "float32" and not input_shape):
         raise InvalidArgument(f"input_dtype is one of {', '.join(DTYPES)}; any but float32 needs input_shape too")
-    options = without_ids(subjects, replace(options, classes=None))
+    options = without_ids(subjects, replace(options or DataOptions(), classes=None))
     # Reading rows may draw random numbers. From a known seed, one subject's draws would shift everybody else's.
     with teachers_folder(out, data_set, force) as folder, seeded(secrets.randbits(63)):
-        tell(Stage("reading"))
+        tell("reading")
         with seeded(seed):
             spec = Input("x", input_dtype, tuple(input_shape)) if input_shape else input_of(public, names, options)
             known = read_public(public, spec, names, options)
@@ -112,10 +114,10 @@ def train_teachers(
         if training_mu and len(set(ids)) < len(ids) and not (isinstance(subjects, str) and subjects == EACH_ROW):
             raise InvalidArgument("DP-SGD protects rows, and a subject here has several; train an ensemble instead")
 
-        tell(Stage("fitting on public data"))
+        tell("fitting on public data")
         # A built-in head may move far from the auxiliary teacher: the votes average out what each overfits.
         first_rate, own_rate = (1e-3, 1e-3) if isinstance(architecture, nn.Module) else (1e-2, 3e-2)
-        with seeded(seed):
+        with seeded(seed, chosen_device("auto")):
             shared = _shared(known, spec, len(names), architecture, trunk, epochs or 30, rate or first_rate)
         hint = hint or ("middle" if architecture == "mlp" else None)
         hint_shape = tuple(outputs(Tapped(shared.auxiliary, hint, True), shared.features).shape[1:]) if hint else ()
@@ -126,7 +128,7 @@ def train_teachers(
             places = torch.tensor([shard_of(subject, data_set.shard_key, count) for subject in ids])
             shards = places.argsort(stable=True).split(places.bincount(minlength=count).tolist())
             for number, indices in enumerate(shards):
-                tell(Stage("training teachers", number, count))
+                tell("training teachers", number, count)
                 if len(indices):
                     x, y = shared.of(rows, indices)
                     yield taught(shared.auxiliary, x, y, epochs or 10, rate or own_rate, shared.images, seed + number)
@@ -142,7 +144,7 @@ def train_teachers(
             data_set.charge_training(training_mu, folder.version)
             step_size = rate or (0.15 if isinstance(shared.auxiliary, Ridge) else 3 * first_rate)
             yield dp_sgd.trained_privately(
-                shared.auxiliary, x, y, training_mu, steps, step_size, lambda done: tell(Stage("DP-SGD", done, steps))
+                shared.auxiliary, x, y, training_mu, steps, step_size, lambda done: tell("DP-SGD", done, steps)
             )
 
         files = [writer.teacher(*numbered) for numbered in enumerate(by_dp_sgd() if training_mu else sharded())]
@@ -173,7 +175,7 @@ def _count(teachers: int | None, epsilon: float | None, suggested: int, epochs: 
 
 
 def _sensitive_rows(data: Data, spec: Input, names: Sequence[str], public: Public, options: DataOptions) -> Rows:
-    rows = labelled_rows(data, spec, names, options)
+    rows = classified_rows(data, spec, names, options)
     labels = rows.take(torch.arange(1)).targets
     if labels is None or labels.ndim != 1:
         raise InvalidArgument(f"{rows.source}: every sensitive row needs one label")

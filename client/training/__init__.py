@@ -1,8 +1,10 @@
-"""The one training loop: its budget, its held-out rows, its progress, and saving and resuming it."""
+"""The one training loop, and what a run on it has when it pays by queries: a budget, held-out rows and a checkpoint."""
 
 from .learner import Judge, Learner, Setting
-from .progress import Plan, Point, Progress
+from .loop import descend
+from .plans import Plan
+from .record import Point
 from .result import Trained
 from .run import Run
 
-__all__ = ["Judge", "Learner", "Plan", "Point", "Progress", "Run", "Setting", "Trained"]
+__all__ = ["Judge", "Learner", "Plan", "Point", "Run", "Setting", "Trained", "descend"]

@@ -1,14 +1,14 @@
-"""What the training loop needs of a method."""
+"""What a run needs of a method."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from ...core import storage
 from ...core.plugin import Plugin
+from ...protos.errors import InvalidArgument
 from ..data import Batch
 from ..model import RemoteModel
 from ..scoring import Score
@@ -18,24 +18,28 @@ Tensors = Mapping[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Setting:
-    """What a method may choose its settings from. `sample(n)` gives the first n training rows, or all there are."""
+    """What a method may choose its settings from. `batch(step, n)` gives n of the training `rows`, or all there are."""
 
     model: RemoteModel
     loss: str
     budget: int | None
     rows: int
-    sample: Callable[[int], Batch]
+    batch: Callable[[int, int], Batch]
     seed: int
+
+    def sample(self, rows: int) -> Batch:
+        return self.batch(0, rows)
 
 
 @dataclass(frozen=True)
 class Judge:
-    """Scores the held-out rows, first on the model as it was and then on views of it, for `cost` evaluations a time.
+    """Scores the held-out `rows`, first on the model as it was and then on views of it, for `cost` evaluations a time.
 
     If it is `apart`, as in a benchmark, its evaluations, time and bytes are not the run's, nor out of its budget.
     """
 
     score: Callable[[RemoteModel], Score]
+    rows: int
     cost: int
     apart: bool = False
 
@@ -54,7 +58,10 @@ class Learner(Protocol):
     def set_up(self, model: RemoteModel, before: Score) -> None:
         """Make any queries that come before the first step. `before` is the held-out score so far."""
 
-    def measure(self, model: RemoteModel, batch: Batch, step: int) -> float | None:
+    def prepare(self, step: int) -> Any:
+        """A step's batch, with whatever else does not depend on earlier steps. It runs while one of those waits."""
+
+    def measure(self, model: RemoteModel, batch: Any, step: int) -> float | None:
         """Make a step's queries, and return the batch's loss, if any. If this is cut short, it can be done again."""
 
     def update(self, step: int, steps: int) -> None:
@@ -81,26 +88,8 @@ class Retreating(Protocol):
         """Go back to some earlier `values` or, given none, to the start; and make all later steps `factor` as long."""
 
 
-def cosine(step: int, steps: int, warm_up: float) -> float:
-    """A factor for the step size: it rises over the share `warm_up` of the steps, and then falls as a cosine."""
-    rising = max(1, round(warm_up * steps))
-    return (step + 1) / rising if step < rising else (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
-
-
-def scheduled_step(optimiser: torch.optim.Optimizer, factor: float) -> None:
-    for group in optimiser.param_groups:
-        group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
-    optimiser.step()
-
-
-def optimiser_state(optimiser: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
-    state = optimiser.state_dict()["state"]
-    return {f"optimiser/{number}/{key}": x for number in state for key, x in state[number].items() if x is not None}
-
-
-def restore_optimiser(optimiser: torch.optim.Optimizer, saved: Tensors) -> None:
-    state: dict[int, dict[str, torch.Tensor]] = {}
-    for name, tensor in storage.section("optimiser", saved).items():
-        number, key = name.split("/")
-        state.setdefault(int(number), {})[key] = tensor.clone()
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+def require_positive(method: object) -> None:
+    """Of the settings that methods have in common."""
+    for name in ("rows", "pool", "probes", "directions", "grasp_directions", "code", "epochs", "rate", "mu"):
+        if (value := getattr(method, name, None)) is not None and not 0 < value < math.inf:
+            raise InvalidArgument(f"the method's {name} is {value}; it must be above 0")

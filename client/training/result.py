@@ -1,14 +1,15 @@
 """What a run gives, and its learning curve as a table and a picture."""
 
-import csv
-import io
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Literal
 
+from ...core.cells import write_csv
+from ...core.checkpoint import Checkpoint
+from ...core.pictures import Plotted
 from ...core.plugin import Plugin
-from ...core.storage import PathLike, replacing
-from .checkpoint import Checkpoint
-from .progress import Plan, Point
+from ...core.storage import PathLike
+from .plans import Plan
+from .record import Point
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,7 +18,7 @@ Status = Literal["finished", "interrupted", "out of budget", "server lost", "div
 
 
 @dataclass(frozen=True)
-class Trained:
+class Trained(Plotted):
     """`plugin` is the best by the held-out rows, from the point `best`. That is `before` if nothing was surely better.
 
     Unless `status` is "finished", `reason` says why the run stopped; pass this result as `resume` to go on.
@@ -36,8 +37,7 @@ class Trained:
     retreats: int
 
     def write_csv(self, path: PathLike) -> None:
-        with replacing(path) as partial, partial.open("w", newline="") as file:
-            csv.writer(file).writerows([[column.name for column in fields(Point)], *map(astuple, self.history)])
+        write_csv(path, [[column.name for column in fields(Point)], *(vars(point).values() for point in self.history)])
 
     def plot(self) -> "Figure":
         from matplotlib.figure import Figure
@@ -61,8 +61,3 @@ class Trained:
                 panel.axvline(self.best.evaluations, color="tab:green", linestyle=":", label="kept")
         panels[0].legend(frameon=False)
         return figure
-
-    def _repr_png_(self) -> bytes:
-        picture = io.BytesIO()
-        self.plot().savefig(picture, format="png")
-        return picture.getvalue()

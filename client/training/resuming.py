@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 
+from ...core.checkpoint import Checkpoint
 from ...core.storage import PathLike
 from ...protos.errors import InvalidArgument
 from ..model import RemoteModel
-from .checkpoint import Checkpoint
 from .result import Trained
 from .run import Run
 from .split import Split
@@ -43,8 +42,10 @@ def started(
     """`start` takes a run's first budget, which fixes its batches and probes, and the one that it now has."""
     if (saved := saved_run(checkpoint, resume)) is not None:
         run = start(saved.fields["first_budget"], budget or saved.fields["budget"])
-        run.restore(saved)
-        return run
+        # A run that failed before it had scored anything, as on a mistyped option, leaves nothing worth a refusal.
+        if saved.fields["history"] or saved.fields["identity"] == run.identity:
+            run.restore(saved)
+            return run
     run = start(budget, budget)
     if budget is None and (left := model.remaining) is not None and left < run.plan.evaluations:
         run = start(max(1, left), left)
@@ -52,6 +53,4 @@ def started(
 
 
 def saved_run(checkpoint: PathLike | None, resume: Trained | bool) -> Checkpoint | None:
-    if resume is True and checkpoint is not None and Path(checkpoint).exists():
-        return Checkpoint.load(checkpoint)
-    return resume.checkpoint if isinstance(resume, Trained) else None
+    return resume.checkpoint if isinstance(resume, Trained) else Checkpoint.at(checkpoint if resume else None)

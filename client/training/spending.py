@@ -1,18 +1,10 @@
 """What a run has spent, counted a unit of work at a time."""
 
-import contextlib
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from ..backends.backend import Tag
 from ..model import RemoteModel
-
-Done = Callable[[], AbstractContextManager[None]]
-Unit = AbstractContextManager[tuple[RemoteModel, Done]]
 
 
 @dataclass
@@ -24,37 +16,31 @@ class Spent:
     bytes_sent: int = 0
     apart: int = 0
 
-    @contextlib.contextmanager
-    def unit(self, model: RemoteModel, name: str, apart: bool) -> Iterator[tuple[RemoteModel, Done]]:
-        """The model to query, and a block in which to record the results. Only a unit that gets there is counted."""
-        meter = model.backend.meter
-        tag, began, sent = Tag(name), time.monotonic(), meter.bytes_sent
 
-        @contextlib.contextmanager
-        def done() -> Iterator[None]:
-            with uninterrupted():
-                if apart:
-                    self.apart += tag.evaluations
-                else:
-                    self.evaluations += tag.evaluations
-                    self.seconds += time.monotonic() - began
-                    self.bytes_sent += meter.bytes_sent - sent
-                yield
+class Account:
+    """A unit's requests are named after it, so one that is cut short can be done again at no charge."""
 
-        yield model.tagged(tag), done
+    def __init__(self, model: RemoteModel, run: str, spent: Spent) -> None:
+        self._model, self.run, self.spent = model, run, spent
+        self._since = self._now()
 
+    def open(self, unit: str) -> RemoteModel:
+        """The model to query."""
+        return self._model.tagged(Tag(f"{self.run}/{unit}"))
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back, so that it cannot leave a step half taken."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    held = []
-    handler = signal.signal(signal.SIGINT, lambda *_: held.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
-        signal.raise_signal(signal.SIGINT)
+    def close(self, unit: RemoteModel, apart: bool = False) -> None:
+        """Count a unit that was opened, with all the time and traffic since the one before."""
+        assert unit.tag is not None
+        (began, sent), self._since = self._since, self._now()
+        if apart:
+            self.spent.apart += unit.tag.evaluations
+        else:
+            self.spent.evaluations += unit.tag.evaluations
+            self.spent.seconds += self._since[0] - began
+            self.spent.bytes_sent += self._since[1] - sent
+
+    def restart_clock(self) -> None:
+        self._since = self._now()
+
+    def _now(self) -> tuple[float, int]:
+        return time.monotonic(), self._model.backend.meter.bytes_sent

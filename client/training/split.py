@@ -5,15 +5,14 @@ import functools
 import numpy as np
 import torch
 
+from ...core.description import Description
 from ...core.signs import derive_seed
 from ...protos.errors import EmptyBatch, InvalidArgument
-from ..data import Batch, Rows
-from ..scoring import Score
+from ..data import Batch, Rows, batches
+from ..data.batching import Placed
 
 FEWEST_ROWS = 10
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
-# An improvement must be this many standard errors. The best of many looks at a few rows is otherwise often luck.
-_CONFIDENCE = 2.0
 
 
 class Split:
@@ -44,7 +43,11 @@ class Split:
         chosen = self._order(epoch)[start : start + rows]
         if len(chosen) < rows:
             chosen = torch.cat([chosen, self._order(epoch + 1)[: rows - len(chosen)]])
-        return self._rows.take(chosen)
+        return self._rows.take(chosen, derive_seed(self._seed, f"transforms {step}"))
+
+    def held_batches(self, model: Description) -> Placed:
+        """The same at every check, so that a change in the score is the learner's."""
+        return batches(self.held_rows, self.held, model, self._seed)
 
     def _shuffled(self, epoch: int) -> torch.Tensor:
         return self.training[_permutation(len(self.training), self._seed, f"epoch {epoch}")]
@@ -52,10 +55,3 @@ class Split:
 
 def _permutation(count: int, seed: int, label: str) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(derive_seed(seed, label)).permutation(count))
-
-
-def improves(score: Score, before: Score) -> bool:
-    """Whether the held-out rows show, beyond chance, a lower loss at no cost in accuracy."""
-    gains = before.losses - score.losses
-    sure = bool(gains.mean() > _CONFIDENCE * gains.std() / len(gains) ** 0.5)
-    return sure and (score.accuracy is None or before.accuracy is None or score.accuracy >= before.accuracy)

@@ -11,6 +11,7 @@ from ....protos import codec, errors
 from ....protos import open_inference_pb2 as pb
 from ....protos.oracle_pb2 import Tensor
 from ..backend import Meter
+from ..waiting import has_work, use_the_wait
 
 # The protocol's name for a dtype, and the field of its typed contents; float16 travels raw only.
 _TYPES = {
@@ -61,7 +62,9 @@ class Endpoint:
         for name in outputs:
             request.outputs.add(name=name)
         self._meter.count(bytes_sent=request.ByteSize())
-        reply = pb.ModelInferResponse.FromString(self._call("ModelInfer", request, None))
+        reply = pb.ModelInferResponse.FromString(
+            self._call("ModelInfer", request, None, len(next(iter(inputs.values()))))
+        )
         self.version = self.version or reply.model_version
         raw: Sequence[bytes | None] = reply.raw_output_contents or [None] * len(reply.outputs)
         try:
@@ -82,11 +85,15 @@ class Endpoint:
             raise errors.UnknownModel(f"set model (--model): the server at {self._address} has {ready}")
         return names[0]
 
-    def _call(self, method: str, request: Any, timeout: float | None) -> bytes:
+    def _call(self, method: str, request: Any, timeout: float | None, rows: int = 0) -> bytes:
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes]
         call = self._channel.unary_unary(f"/inference.GRPCInferenceService/{method}")
         try:
-            return call(request.SerializeToString(), timeout=timeout)
+            if not (rows and has_work(rows)):
+                return call(request.SerializeToString(), timeout=timeout)
+            answer = call.future(request.SerializeToString(), timeout=timeout)
+            use_the_wait(rows)
+            return answer.result()
         except grpc.RpcError as error:
             raise self._translated(error) from None
 

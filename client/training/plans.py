@@ -1,9 +1,9 @@
-"""What a run will cost, and how it is going."""
+"""What a run will cost."""
 
 from dataclasses import dataclass
 
 from ...protos.errors import BudgetExhausted
-from .learner import Learner
+from .learner import Judge, Learner
 
 _MOST_CHECKS = 20
 _SCORING_SHARE = 0.05
@@ -35,8 +35,18 @@ class Plan:
         """Steps count from 0."""
         return self.step_cost if step >= self.free_steps else 0
 
+    def described(self, step: int) -> str:
+        """For a run that has taken so many steps."""
+        start = f"resuming at step {step:,} of" if step else "taking"
+        free = f"{self.free_steps:,} free steps and " if self.free_steps else ""
+        return (
+            f"{self.method}: {start} {free}{self.steps - self.free_steps:,} steps of {self.rows:,} rows, checked on "
+            f"{self.held_out:,} held-out rows, for at most {self.evaluations:,} evaluations"
+        )
 
-def plan(method: str, learner: Learner, held_out: int, check_cost: int, budget: int | None, free_steps: int) -> Plan:
+
+def planned(method: str, learner: Learner, judge: Judge, budget: int | None, free_steps: int) -> Plan:
+    held_out, check_cost = judge.rows, 0 if judge.apart else judge.cost
     fixed, step_cost = learner.set_up_cost + check_cost * (1 + bool(free_steps)), learner.step_cost
     if budget is None or not step_cost:
         steps = learner.default_steps
@@ -52,26 +62,3 @@ def plan(method: str, learner: Learner, held_out: int, check_cost: int, budget: 
     return Plan(
         method, free_steps + steps, learner.rows, step_cost, held_out, checks, evaluations, check_cost, free_steps
     )
-
-
-@dataclass(frozen=True)
-class Point:
-    """One point of the learning curve. Step 0 is the model as it was; `loss` is that of the step's batch."""
-
-    step: int
-    evaluations: int
-    seconds: float
-    loss: float | None = None
-    held_out_loss: float | None = None
-    held_out_accuracy: float | None = None
-
-
-@dataclass(frozen=True)
-class Progress:
-    """The first comes before anything is spent. `seconds_left` is a guess from scoring, until steps have been timed."""
-
-    plan: Plan
-    step: int
-    evaluations: int
-    seconds_left: float | None
-    checked: Point | None

@@ -1,0 +1,84 @@
+"""Rows that are made of other rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ...protos.errors import InvalidArgument
+from .options import option, some
+from .rows import Array, Batch, Rows, concatenated
+
+
+class Joined(Rows):
+    """Several sources, one after another."""
+
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.labelled, self.random = parts[0].labelled, any(part.random for part in parts)
+        for part in parts:
+            if part.labelled != self.labelled:
+                raise InvalidArgument(
+                    f"only one of {parts[0].source} and {part.source} has targets; "
+                    f"set {option('label')} to their name, or to 'none' to do without"
+                )
+        _require_same("classes", [(part.source, list(part.class_names)) for part in parts])
+        _require_same("features", [(part.source, list(part.feature_names)) for part in parts])
+        self._read(self._starts[:-1])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _read(self, indices: Array) -> Batch:
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        present = np.unique(owners)
+        batches = [self._parts[k]._read(indices[owners == k] - self._starts[k]) for k in present]
+        batch = concatenated(batches, lambda i: self._parts[present[i]].source)
+        return batch.at(torch.from_numpy(np.argsort(np.argsort(owners, kind="stable"))))
+
+    def _identity(self) -> Sequence[object]:
+        return [part.fingerprint for part in self._parts]
+
+
+class Subset(Rows):
+    """Some rows, in the order of a seeded shuffle, of which the first few `indices` tell which."""
+
+    def __init__(self, rows: Rows, indices: Array) -> None:
+        self._rows, self._indices, self.source = rows, indices, rows.source
+        self.labelled, self.random = rows.labelled, rows.random
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def _read(self, indices: Array) -> Batch:
+        return self._rows.take(torch.from_numpy(self._indices[indices]))
+
+    def _identity(self) -> Sequence[object]:
+        return [self._rows.fingerprint, self._indices[:16].tolist()]
+
+
+class Numbered(Rows):
+    """Rows whose targets are their own numbers, from `first`."""
+
+    def __init__(self, rows: Rows, first: int = 0) -> None:
+        self._rows, self._first, self.source, self.random = rows, first, rows.source, rows.random
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _read(self, indices: Array) -> Batch:
+        return Batch(self._rows.take(torch.from_numpy(indices)).inputs, torch.from_numpy(indices).long() + self._first)
+
+    def _identity(self) -> Sequence[object]:
+        return [self._rows.fingerprint]
+
+
+def _require_same(what: str, names: list[tuple[str, list[str]]]) -> None:
+    known = [(source, found) for source, found in names if found]
+    for source, found in known:
+        if found != known[0][1]:
+            raise InvalidArgument(
+                f"{source} has the {what} {some(found)}, but {known[0][0]} has {some(known[0][1])}; "
+                f"set {option(what)} to list them in the model's order"
+            )

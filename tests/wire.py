@@ -3,9 +3,7 @@
 import contextlib
 
 import grpc
-import numpy as np
-from google.rpc import error_details_pb2
-from grpc_status import rpc_status
+import wire_client
 
 from zoracle.protos import oracle_pb2 as pb
 from zoracle.protos import oracle_pb2_grpc
@@ -24,12 +22,7 @@ def bearer(key):
 
 
 def tensor(values):
-    array = np.asarray(values)
-    return pb.Tensor(dtype=array.dtype.name, shape=array.shape, data=array.tobytes())
-
-
-def array(message):
-    return np.frombuffer(message.data, message.dtype).reshape(message.shape)
+    return pb.Tensor(**wire_client.tensor(values))
 
 
 def named(tensors):
@@ -43,12 +36,6 @@ def request(stub, x, y=None, *, coordinates=None, metadata=None, **fields):
     return pb.QueryRequest(inputs=named({name: x}), targets=None if y is None else tensor(y), **fields)
 
 
-def reason(error):
-    """The stable reason of a failed call; or its gRPC code, if the oracle gave none."""
-    status, info = rpc_status.from_call(error), error_details_pb2.ErrorInfo()
-    return info.reason if status and status.details[0].Unpack(info) else error.code().name
-
-
 def outcome(call):
     """What came of a call: its replies, and its reason and message, or None for both."""
     replies = []
@@ -57,7 +44,7 @@ def outcome(call):
         for reply in answer if hasattr(answer, "__next__") else getattr(answer, "replies", [answer]):
             replies.append(reply)
     except grpc.RpcError as error:
-        return replies, reason(error), error.details()
+        return replies, wire_client.reason(error), error.details()
     return replies, None, None
 
 

@@ -1,15 +1,31 @@
 PYTHON ?= python3
+LOWEST ?= build/lowest
 BIN := .venv/bin
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Izoracle/protos=protos zoracle/protos/oracle.proto zoracle/protos/private.proto zoracle/protos/open_inference.proto
 GENERATED := oracle_pb2.py oracle_pb2.pyi oracle_pb2_grpc.py private_pb2.py private_pb2.pyi private_pb2_grpc.py open_inference_pb2.py open_inference_pb2.pyi
 
-.PHONY: demo test lint protos generate
+.PHONY: demo test lowest installs reference lint protos generate
 
 demo: .venv/installed
 	$(BIN)/zoracle demo
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/$(PYTEST)
+
+# The tests again, in the venv LOWEST, with every dependency at the lowest version that pyproject.toml allows.
+lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python .ci/floors.py > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/floors.txt --editable '.[dev]'
+	$(LOWEST)/bin/$(PYTEST)
+
+# The demos, from a wheel and from a git URL. BORROW=.venv takes the dependencies from there, and installs none.
+installs: .venv/installed
+	PYTHON=$(PYTHON) .ci/installs $(BORROW)
+
+reference: .venv/installed
+	$(BIN)/python .ci/reference.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

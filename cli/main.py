@@ -2,10 +2,12 @@
 
 import logging
 import sys
+from collections.abc import Callable, Iterator
+from typing import Annotated
 
 import typer
 
-from . import benchmarks, output
+from . import benchmarks, failures
 from .bench import budgets, defense, scratch, service
 from .bench import privacy as privacy_benchmarks
 from .caller import calling, defending, distilling
@@ -15,7 +17,6 @@ app = typer.Typer(
     help="Black-box optimisation of a hidden ONNX model, through a loss oracle.",
     add_completion=False,
     no_args_is_help=True,
-    pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 app.command()(benchmarks.demo)
@@ -45,15 +46,50 @@ benchmarks.bench.add_typer(service.service, name="service")
 app.add_typer(benchmarks.bench, name="bench")
 
 
-def main() -> None:
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
-    try:
-        app()
-    except Exception as error:
-        from ..protos.errors import BadModel, ZoracleError
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
 
-        if not isinstance(error, ZoracleError):
-            raise
-        for problem in error.problems if isinstance(error, BadModel) else [str(error)]:
-            output.say(f"error: {' '.join(problem.split())}")
-        sys.exit(1)
+        typer.echo(f"zoracle {version('zoracle')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
+
+
+def _summarise(group: typer.Typer) -> None:
+    """A list of commands would otherwise cut each summary off at the edge of the screen."""
+    for command in group.registered_commands:
+        command.short_help = (command.callback.__doc__ or "").partition("\n")[0]
+    for inner in group.registered_groups:
+        assert inner.typer_instance is not None
+        inner.short_help = inner.typer_instance.info.help
+        _summarise(inner.typer_instance)
+
+
+_summarise(app)
+
+
+def commands(group: typer.Typer) -> Iterator[tuple[str, Callable[..., None]]]:
+    """Each command as it is typed, such as "keys top-up", with its function."""
+    for command in group.registered_commands:
+        assert command.callback is not None
+        yield command.name or command.callback.__name__.replace("_", "-"), command.callback
+    for inner in group.registered_groups:
+        assert inner.typer_instance is not None
+        yield from ((f"{inner.name} {name}", function) for name, function in commands(inner.typer_instance))
+
+
+def main() -> None:
+    # Typer's own driver takes several lines for a mistake, none for Ctrl-C, and expands `--tunable *` on Windows.
+    def run() -> None:
+        command = typer.main.get_command(app)
+        with command.make_context("zoracle", sys.argv[1:]) as context:
+            command.invoke(context)
+
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    sys.exit(failures.status_of(run))

@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import contextlib
+import decimal
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,6 +9,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+
+def count(text: str | int) -> int:
+    """A whole number, also as 2e6 or 2_000_000."""
+    with contextlib.suppress(ArithmeticError):
+        if abs(number := decimal.Decimal(text)) <= 1 << 62 and number == int(number):
+            return int(number)
+    raise typer.BadParameter(f"{text!r} is not a whole number up to 2**62; write it as 2000000 or 2e6")
+
+
+def counted(text: str) -> Any:
+    """An option for a number of evaluations."""
+    return typer.Option(parser=count, metavar="N", help=text)
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is already at --out.")]
@@ -20,7 +36,10 @@ Data = Annotated[
 Loss = Annotated[str, typer.Option(help="One of the losses that `describe` lists; by default the first.")]
 PluginFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A plugin to use the model with.")]
 PluginOut = Annotated[Path, typer.Option(metavar="FILE", help="The plugin to write.")]
-Budget = Annotated[int | None, typer.Option(min=1, help="The most evaluations to spend.")]
+Budget = Annotated[int | None, counted("The most evaluations to spend; by default the method's usual amount.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**64 - 1, help="Fixes the random choices.")]
+Test = Annotated[list[str], typer.Option(metavar="PATH", help="Labelled data to score. Repeatable.")]
+Public = Annotated[list[str], typer.Option(metavar="PATH", help="Public data; -1 for no label. Repeatable.")]
 HeldOut = Annotated[list[str] | None, typer.Option(metavar="PATH", help="Data that picks the result.")]
 Trunk = Annotated[
     str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Gives a public, frozen module of features.")
@@ -56,7 +75,7 @@ ENGINE: Group = {
 SERVING: Group = {
     "listen": (str, "HOST:PORT; by default a free port of 127.0.0.1."),
     "tunable": (list[str], "A glob of the weights that clients may tune. Repeatable."),
-    "budget": (int, "The evaluations that the oracle will answer."),
+    "budget": (count, "The evaluations that the oracle will answer."),
     "ledger": (str, "A SQLite file or a postgresql:// address, where charges outlast the oracle."),
     "metrics": (str, "HOST:PORT for Prometheus."),
     "proxy_provides": (list[str], "tls or keys: what a proxy in front sees to. Repeatable."),
@@ -90,6 +109,7 @@ def grouped(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., No
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**given: Any) -> None:
+            _require_plausible(given)
             for parameter, group in groups.items():
                 given[parameter] = {name: value for name in group if (value := given.pop(name)) is not None}
                 if "key_file" in given[parameter]:
@@ -102,7 +122,9 @@ def grouped(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., No
                 name,
                 inspect.Parameter.KEYWORD_ONLY,
                 default=None,
-                annotation=Annotated[kind | None, typer.Option(help=text)],
+                annotation=Annotated[int | None, counted(text)]
+                if kind is count
+                else Annotated[kind | None, typer.Option(help=text)],
             )
             for group in groups.values()
             for name, (kind, text) in group.items()
@@ -112,6 +134,16 @@ def grouped(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., No
         return run
 
     return decorate
+
+
+def _require_plausible(given: Mapping[str, Any]) -> None:
+    """An empty path, as from an unset variable, would read the current folder. A huge count would overflow in torch."""
+    for name, value in given.items():
+        option = f"--{name.replace('_', '-')}"
+        if isinstance(value, list | tuple) and "" in value:
+            raise typer.BadParameter(f"{option} is empty")
+        if isinstance(value, int) and value >= {"seed": 1 << 64, "budget": 1 << 63}.get(name, 1 << 40):
+            raise typer.BadParameter(f"{option} is too large")
 
 
 def _key(file: Path) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,13 @@ Batches = Callable[[Description], Iterable[Tensors]]
 
 
 def apply(
-    source: PathLike, plugin: Plugin, out: PathLike, *, batches: Batches | None = None, model: str = "", **options: Any
+    source: PathLike,
+    plugin: Plugin | PathLike,
+    out: PathLike,
+    *,
+    batches: Batches | None = None,
+    model: str = "",
+    **options: Any,
 ) -> None:
     """Write the model that `serve(source, **options)` answers from under `plugin`, with its file's inputs and outputs.
 
@@ -44,7 +51,9 @@ def apply(
     if (model or len(models) > 1) and model not in models:
         raise UnknownModel(f"choose the model to apply the plugin to: one of {', '.join(models)}")
     settings = models[model] if model else next(iter(models.values()))
-    prepared = prepare(settings)
+    if Path(out).exists() and settings.file.exists() and settings.file.samefile(out):
+        raise BadFile(f"{out} is the model that is served, and the plugin's base; write the result to another file")
+    plugin, prepared = plugin if isinstance(plugin, Plugin) else Plugin.load(plugin), prepare(settings)
     graph, head = prepared.model.graph, prepared.head
     plugin = for_the_file(plugin, prepared, settings)
     if plugin.model_version != prepared.version and plugin.model_version[:32] == prepared.version[:32]:

@@ -19,6 +19,8 @@ _AsText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) el
 _Positive = Annotated[FiniteFloat, Field(gt=0)]
 _Count = Annotated[int, Field(ge=1, le=1 << 62)]
 _Name = Annotated[str, Field(pattern=r"^\P{Cc}+$")]
+_RequestBytes = Annotated[ByteSize, Field(ge=1 << 12, lt=1 << 31)]
+_Device = Annotated[str, Field(pattern=DEVICES)]
 _Files = Annotated[tuple[Path, ...], _OneOrMore]
 
 
@@ -29,7 +31,7 @@ class _Strict(BaseModel):
 class LimitSettings(_Strict):
     """Those that are not given stay as in `Limits`."""
 
-    request_bytes: Annotated[ByteSize, Field(ge=1 << 12, lt=1 << 31)] | None = None
+    request_bytes: _RequestBytes | None = None
     rows: _Count | None = None
     probes: _Count | None = None
     reply_values: _Count | None = None
@@ -75,7 +77,7 @@ class ModelSettings(_Strict):
     loss: str | None = None
     losses: dict[str, str | Callable[..., Any]] = {}
 
-    device: Annotated[str, Field(pattern=DEVICES)] = "auto"
+    device: _Device = "auto"
     path: Literal["auto", "difference", "general"] = "auto"
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     compile: Literal["auto", "always", "never"] = "auto"
@@ -87,7 +89,7 @@ class ModelSettings(_Strict):
 
 
 class PrivateLimitSettings(_Strict):
-    request_bytes: Annotated[ByteSize, Field(ge=1 << 12, lt=1 << 31)] | None = None
+    request_bytes: _RequestBytes | None = None
     rows: _Count | None = None
     reply_values: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
 
@@ -97,7 +99,7 @@ class PrivateSettings(_Strict):
 
     manifest: Path
     answers: Annotated[tuple[Kind, ...], _OneOrMore, Field(min_length=1)] = KINDS
-    device: Annotated[str, Field(pattern=DEVICES)] = "auto"
+    device: _Device = "auto"
     limits: PrivateLimitSettings = PrivateLimitSettings()
 
 
@@ -132,7 +134,9 @@ class OracleSettings(_Strict):
 def read_settings(source: PathLike, options: Mapping[str, Any]) -> OracleSettings:
     """From a model file or a TOML file. `options` take precedence, and those of a model apply to every model."""
     path = Path(source)
-    raw = _read_toml(path) if is_toml(path) else {"models": {path.stem: {"file": path}}}
+    if path.name == "":
+        raise BadModel(f"{path} is a folder; give MODEL.onnx or an oracle.toml")
+    raw = _read_toml(path) if _is_toml(path) else {"models": {path.stem: {"file": path}}}
     given = {key: value for key, value in options.items() if value is not None}
     raw |= {key: given.pop(key) for key in OracleSettings.model_fields if key in given}
     if isinstance(models := raw.get("models"), dict):
@@ -152,7 +156,7 @@ def read_settings(source: PathLike, options: Mapping[str, Any]) -> OracleSetting
     return settings
 
 
-def is_toml(path: Path) -> bool:
+def _is_toml(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
@@ -190,7 +194,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 def _problem(error: Any, path: Path) -> str:
     place = error["loc"]
-    where = ".".join(map(str, place[2:] if place[0] == "models" and not is_toml(path) else place))
+    where = ".".join(map(str, place[2:] if place[0] == "models" and not _is_toml(path) else place))
     if error["type"] == "extra_forbidden":
         tables: dict[Any, type[_Strict]] = {"tls": TlsSettings, "limits": LimitSettings, "smoothing": SmoothingSettings}
         known = OracleSettings if len(place) == 1 else ModelSettings if len(place) == 3 else tables[place[-2]]
@@ -199,6 +203,9 @@ def _problem(error: Any, path: Path) -> str:
         if len(place) > 1 and place[-1] in OracleSettings.model_fields:
             return f"{where}: this is a setting of the whole oracle; move it above the first [table]"
         return f"{where}: no such setting; there are {', '.join(known.model_fields)}"
+    if error["type"] == "string_pattern_mismatch":
+        wanted = "auto, cpu, cuda or cuda:N" if place[-1] == "device" else "a name of printable characters"
+        return f"{where}: use {wanted}, not {error['input']!r}"
     if place[2:3] == ("aliases",) and isinstance(error["input"], dict):
         return f'{where}: put a name with dots in quotes: "conv1.weight" = "a"'
     # A ledger's address may hold a password.

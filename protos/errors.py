@@ -174,6 +174,8 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> ZoracleError:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return TimedOut(f"cannot reach an oracle at {address}: it did not answer before the call's deadline")
     broken = _BROKEN_STREAM.search(error.details() or "")
+    if "Connection refused" in (error.details() or ""):
+        return Unreachable(f"cannot reach an oracle at {address}: nothing listens there; start it, or mend the address")
     if broken or error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return Unreachable(f"cannot reach an oracle at {address}: {error.details()}")
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:

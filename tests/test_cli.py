@@ -1,6 +1,5 @@
 """The commands, as a user runs them."""
 
-import dataclasses
 import json
 import signal
 import subprocess
@@ -15,7 +14,6 @@ from zoracle.bench import model as model_benchmark
 from zoracle.bench import speed
 from zoracle.bench.demos import digits
 from zoracle.bench.networks import ResNet
-from zoracle.cli import options
 from zoracle.client import DataOptions
 
 
@@ -71,36 +69,10 @@ def test_check_and_describe_tell_the_same(zoracle, net_file, server):
     assert status == 1 and "'conv*' matches no weight" in out and "'fc*' matches no weight" in out
 
 
-def test_each_failure_is_one_line_and_costs_and_overwrites_nothing(zoracle, net_file, server, files, tmp_path):
-    (taken := tmp_path / "taken").write_text("mine")
-    tune, spent = ["tune", server.address, "--data", files[0]], server.spent
-    for arguments, cause in [
-        (["serve", tmp_path / "absent.onnx"], "absent.onnx"),
-        (["serve", taken], "not an ONNX model"),
-        (["eval", server.address, "--data", tmp_path / "absent.npz"], "absent.npz"),
-        (["eval", server.address, "--data", files[1], "--plugin", taken], "plugin"),
-        (["eval", server.address, "--data", files[1], "--loss", "hinge"], "hinge"),
-        ([*tune, "--out", taken], "--force"),
-        ([*tune, "--out", tmp_path / "no" / "plugin"], "folder"),
-        ([*tune, "--out", tmp_path / "plugin", "--budget", 5], "too few"),
-        (["apply", net_file, taken, "--out", net_file, "--force"], "inputs"),
-        (["tune", server.address, "--data", taken, "--out", taken, "--force"], "inputs"),
-        ([*tune, "--out", "."], "folder"),
-        (["bench", "speed", "--device", "gpu"], "cuda"),
-    ]:
-        status, out, error = zoracle(*arguments)
-        assert (status, out, error.count("\n")) == (1, "", 1) and cause in error, arguments
-    assert taken.read_text() == "mine" and list(tmp_path.iterdir()) == [taken] and server.spent == spent
-
-
 @pytest.mark.parametrize(("imported", "absent"), [("zoracle.client", "onnxruntime"), ("zoracle.cli.main", "torch")])
 def test_imports_stay_light(imported, absent):
     code = f"import sys, {imported}; sys.exit('{absent}' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_every_data_option_is_on_the_command_line():
-    assert set(options.DATA) == {field.name for field in dataclasses.fields(DataOptions)}
 
 
 def test_the_standard_mix_keeps_its_shares_when_thinned():

@@ -178,7 +178,7 @@ def test_usage_includes_both_ends_of_its_range(database, keys, book, clock):
     assert (line.first_day, line.last_day, line.key, line.model) == (*february, "ann", model)
     assert (line.queries, line.evaluations) == (2, 110)
     assert [line.evaluations for line in usage(database)] == [1111, 1 << 40]
-    assert [line.key for line in usage(database, key="bob")] == ["bob"]
+    assert [line.key for line in usage(database, name="bob")] == ["bob"]
     with pytest.raises(InvalidArgument, match="after it ends"):
         usage(database, *reversed(february))
 

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .. import options, output
-from ..options import Force, Json, Loss, grouped
+from ..failures import INTERRUPTED
+from ..options import Force, Json, Loss, counted, grouped
 from ..progress import shown
 
 if TYPE_CHECKING:
     from ...bench.budgets import Task
 
-Folder = Annotated[Path, typer.Option(metavar="DIR", help="Keeps the work; the same command goes on from it.")]
+Folder = Annotated[Path, typer.Option(metavar="FOLDER", help="Keeps the work; the same command goes on from it.")]
 Simulate = Annotated[bool, typer.Option("--simulate", help="Answer probes from autograd.")]
 _SOURCE = "An oracle's HOST:PORT, or a model to serve here. Without it, the built-in tasks run."
 _METHOD = "Repeatable; by default all that are installed. FILE.py:NAME is a method of your own."
@@ -35,7 +36,7 @@ def budgets(
     task: Annotated[list[str] | None, typer.Option(help="scratch, shift, int8, transformer or tabular.")] = None,
     study: Annotated[list[str] | None, typer.Option(help="quadratics, certified or privacy.")] = None,
     method: Annotated[list[str] | None, typer.Option(help=_METHOD)] = None,
-    budget: Annotated[list[int] | None, typer.Option(min=1, help="The evaluations of a run. Repeatable.")] = None,
+    budget: Annotated[list[int] | None, counted("The evaluations of a run. Repeatable.")] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="3 by default.")] = None,
     trials: Annotated[int | None, typer.Option(min=0, help="The runs that tune each rival; 5 by default.")] = None,
     target: Annotated[float | None, typer.Option(help="An accuracy, or a loss where there is none.")] = None,
@@ -46,7 +47,7 @@ def budgets(
 ) -> None:
     """Compare methods × budgets × seeds, and write report.html, results.json and results.csv.
 
-    With no model, --task or --study, it runs every built-in task and study. Runs add up in DIR.
+    With no model, --task or --study, it runs every built-in task and study. Runs add up in FOLDER.
     """
     if source and not (data and budget):
         raise typer.BadParameter("a model of your own needs --data and at least one --budget")
@@ -74,6 +75,7 @@ def budgets(
             with built_in.built_in(name, out / "work", budget or ([3000, 6000] if quick else ()), simulate) as one:
                 yield one
 
+    output.require_folder(out)
     results = Results.open(out, force)
     try:
         with contextlib.closing(tasks()) as each:  # type: ignore[type-var]
@@ -84,14 +86,14 @@ def budgets(
             output.say(f"studying {name}")
             studies.study(name, results, quick, 1 if quick else seeds)
     except KeyboardInterrupt:
-        output.say(f"interrupted; run the same command{' without --force' if force else ''} to go on")
-        raise typer.Exit(130) from None
+        output.say(f"interrupted; {output.to_go_on(force)}")
+        raise typer.Exit(INTERRUPTED) from None
     finally:
         summaries = report.write_report(results, target) if results.runs or results.studies else []
     lines = [report.VERDICT_HEADS, *report.verdicts(summaries)] if summaries else []
-    text = ["  ".join(f"{cell:{max(len(line[n]) for line in lines)}}" for n, cell in enumerate(row)) for row in lines]
+    text = [output.columns(lines)] if lines else []
     fields = {"report": str(out / "report.html"), "tasks": [asdict(summary) for summary in summaries]}
-    output.result(fields, as_json, "\n".join([*map(str.rstrip, text), f"the report is {fields['report']}"]))
+    output.result(fields, as_json, "\n".join([*text, f"the report is {fields['report']}"]))
 
 
 @contextlib.contextmanager

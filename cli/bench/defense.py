@@ -7,8 +7,9 @@ import typer
 
 from .. import options, output
 from ..caller.defending import Draws, FreeSteps, Radii, Sequential, Sigma, SomeRows
-from ..options import Data, Json, Source, grouped
+from ..options import Data, Json, Seed, Source, Test, counted, grouped
 from ..progress import shown
+from .budgets import Simulate
 
 _METHODS = "undefended, backpropagation, or a method of `defend`. Repeatable; by default seven."
 
@@ -17,26 +18,28 @@ _METHODS = "undefended, backpropagation, or a method of `defend`. Repeatable; by
 def defense(
     source: Source,
     data: Data,
-    test: Annotated[list[str], typer.Option(metavar="PATH", help="Labelled data to certify.")],
+    test: Test,
     sigma: Sigma,
     engine: dict[str, Any],
     reading: dict[str, Any],
-    budget: Annotated[int, typer.Option(min=1, help="The evaluations for each method.")] = 1_000_000,
+    budget: Annotated[int, counted("The evaluations for each method.")] = 1_000_000,
     method: Annotated[list[str] | None, typer.Option(help=_METHODS)] = None,
     free_steps: FreeSteps = None,
-    simulate: Annotated[bool, typer.Option("--simulate", help="Answer training's probes from autograd.")] = False,
+    simulate: Simulate = False,
     n: Draws = 10_000,
     radius: Radii = None,
     sequential: Sequential = False,
     rows: SomeRows = 500,
     out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keeps the work, to go on from.")] = None,
-    seed: int = 0,
+    seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Certified accuracy of the defense's methods on one model, at one budget."""
     from ...bench.defense import COMPARED, Trial, compared
     from ...client import DataOptions, Progress
 
+    if out:
+        output.require_folder(out)
     training = {"free_steps": free_steps, "device": engine.get("device", "auto")}
     certifying = {"n": n, "radius": radius, "sequential": sequential, "rows": rows}
     trial = Trial(

@@ -28,7 +28,7 @@ def audit(
 
 
 def teachers(
-    count: Annotated[int, typer.Option("--teachers", min=1)] = 250,
+    count: Annotated[int, typer.Option("--teachers", min=1, help="How many to train.")] = 250,
     rows: Annotated[int, typer.Option(min=1, max=10_000, help="In the query.")] = 2000,
     as_json: Json = False,
 ) -> None:

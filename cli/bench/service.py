@@ -10,12 +10,11 @@ from .. import output
 from ..options import Json
 
 service = typer.Typer(help="Measure the oracle as a service.", no_args_is_help=True)
-Count = Annotated[int, typer.Option(min=1)]
 
 
 @service.command()
 def latency(
-    calls: Annotated[int, typer.Option(min=10)] = 3000,
+    calls: Annotated[int, typer.Option(min=10, help="To time, one after another.")] = 3000,
     mlserver: Annotated[Path | None, typer.Option(help="The mlserver program, to time beside the oracle.")] = None,
     runtime: Annotated[Path, typer.Option(help="MLServer's runtime class.")] = Path("examples/mlserver/runtime.py"),
     as_json: Json = False,
@@ -33,10 +32,10 @@ def latency(
 
 @service.command()
 def scaling(
-    replicas: Annotated[int, typer.Option(min=2)] = 2,
-    rows: Count = 32,
-    probes: Count = 600,
-    rounds: Count = 3,
+    replicas: Annotated[int, typer.Option(min=2, help="To compare with one.")] = 2,
+    rows: Annotated[int, typer.Option(min=1, help="In a step.")] = 32,
+    probes: Annotated[int, typer.Option(min=1, help="In a step.")] = 600,
+    rounds: Annotated[int, typer.Option(min=1, help="The steps to time.")] = 3,
     as_json: Json = False,
 ) -> None:
     """Probes a second on one replica and on several, each pinned to a core."""
@@ -46,7 +45,11 @@ def scaling(
 
 
 @service.command()
-def soak(seconds: Count = 600, calls_a_second: Count = 20, as_json: Json = False) -> None:
+def soak(
+    seconds: Annotated[int, typer.Option(min=1, help="How long to go on.")] = 600,
+    calls_a_second: Annotated[int, typer.Option(min=1, help="The pace.")] = 20,
+    as_json: Json = False,
+) -> None:
     """An oracle's memory under a paced mix of calls."""
     from ...bench import service as benchmark
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import options, output, reports
-from ..options import Address, Budget, Data, Force, HeldOut, Json, Loss, PluginFile, PluginOut, grouped
+from ..options import Address, Budget, Data, Force, HeldOut, Json, Loss, PluginFile, PluginOut, Seed, grouped
 from ..progress import shown
 from . import training
 
@@ -56,7 +56,7 @@ def tune(
     loss: Loss = "",
     held_out: HeldOut = None,
     plugin: PluginFile = None,
-    seed: int = 0,
+    seed: Seed = 0,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -96,7 +96,7 @@ def plan(
     loss: Loss = "",
     held_out: HeldOut = None,
     plugin: PluginFile = None,
-    seed: int = 0,
+    seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Say what `tune` with the same options will do and how long it will take, for a few queries.

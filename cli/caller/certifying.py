@@ -7,13 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from ...client import RemoteModel
 from ...client.data import Rows
 from ...defense import Certificates
 from ...defense.fidelity import fidelity
-from ...protos.errors import BadFile, InvalidArgument, ZoracleError
+from ...protos.errors import InvalidArgument, ZoracleError
 from .. import output
 
 _RESULTS = _JSON, _TABLE, _CURVE, _PICTURE = "certificates.json", "certificates.csv", "curve.png", "denoised.png"
@@ -31,10 +29,7 @@ class Folder:
         self.baselines = {name: Certificates.load(file) for name, file in files.items() if name != UNDEFENDED}
         if path is None:
             return
-        if path.is_file() or not path.parent.is_dir():
-            raise BadFile(
-                f"cannot write {path}: " + ("it is a file" if path.is_file() else "its folder does not exist")
-            )
+        output.require_folder(path)
         for name in _RESULTS if path.is_dir() else ():
             output.require_writable(path / name, force or (path / "votes").exists(), files.values())
 
@@ -47,23 +42,22 @@ class Folder:
     def resumable(self) -> Iterator[None]:
         """Makes the folder, and removes it again if nothing was put in it."""
         new, before = self._path is not None and not self._path.exists(), self._stamp()
-        try:
-            if self._path is not None:
-                self._path.mkdir(exist_ok=True)
-        except OSError as error:
-            raise BadFile(f"cannot write {self._path}: {error.strerror}") from None
+        if self._path is not None:
+            self._path.mkdir(exist_ok=True)
         try:
             yield
-        except (KeyboardInterrupt, ZoracleError) as error:
-            if self._stamp() != before:
-                again = " without --force" if self._force else ""
-                output.say(f"the votes so far are kept in {self._path}; run the same command{again} to go on")
-            elif new and self._path is not None:
-                self._path.rmdir()
-            raise typer.Exit(130) if isinstance(error, KeyboardInterrupt) else error from None
+        except (KeyboardInterrupt, ZoracleError):
+            if self._stamp() == before:
+                if new and self._path is not None:
+                    self._path.rmdir()
+                raise
+            output.say(f"the votes so far are kept in {self._path}; {output.to_go_on(self._force)}")
+            raise
 
     def write(self, found: Certificates, model: RemoteModel, rows: Rows) -> None:
         if self._path is not None:
+            if (self._path / _JSON).exists() and not self._force:
+                output.say(f"this run went on from the votes in {self._path}, so it replaces the results there")
             found.save(self._path / _JSON)
             found.write_csv(self._path / _TABLE)
         seen = fidelity(model, rows, found.rows, found.terms.input, found.terms.sigma)

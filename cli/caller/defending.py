@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .. import options, output
-from ..options import Address, Budget, Data, Force, HeldOut, Json, PluginFile, PluginOut, grouped
+from ..options import Address, Budget, Data, Force, HeldOut, Json, PluginFile, PluginOut, Seed, grouped
 from ..progress import shown
 from . import training
 
@@ -43,7 +43,7 @@ def defend(
     input: Input = None,
     held_out: HeldOut = None,
     plugin: PluginFile = None,
-    seed: int = 0,
+    seed: Seed = 0,
     device: Device = "auto",
     force: Force = False,
     as_json: Json = False,

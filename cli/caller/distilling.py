@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import options, output
-from ..options import Address, Json, Trunk, grouped, module_from
+from ..options import Address, Json, Public, Seed, Trunk, grouped, module_from
 from ..progress import shown
 
 _METHOD: options.Group = {
@@ -25,7 +25,7 @@ _METHOD: options.Group = {
 @grouped(settings=_METHOD, connection=options.CONNECTION, reading=options.DATA)
 def distill(
     address: Address,
-    data: Annotated[list[str], typer.Option(metavar="PATH", help="Public data; -1 for no label. Repeatable.")],
+    data: Public,
     out: Annotated[Path, typer.Option(metavar="STUDENT.onnx", help="The file to write.")],
     settings: dict[str, Any],
     connection: dict[str, Any],
@@ -40,7 +40,7 @@ def distill(
     steps: Annotated[int | None, typer.Option(help="Of training; by default 10 passes over the pool.")] = None,
     rate: Annotated[float, typer.Option(help="The learning rate.")] = 1e-2,
     flip: Annotated[bool | None, typer.Option(help="Whether a mirror image keeps its class; yes if in colour.")] = None,
-    seed: int = 0,
+    seed: Seed = 0,
     force: Annotated[bool, typer.Option("--force", help="Replace what is at --out. Paid answers stay.")] = False,
     as_json: Json = False,
 ) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from .. import output
+from ..failures import INTERRUPTED
 
 if TYPE_CHECKING:
     from ...client import Trained
@@ -22,21 +23,23 @@ def prepared(out: Path, force: bool, inputs: Iterable[str | Path | None], *more:
     checkpoint, inputs = beside(out, "checkpoint"), list(inputs)
     for path in (out, beside(out, "csv"), beside(out, "png"), *more):
         output.require_writable(path, force or checkpoint.exists(), inputs)
+    output.require_writable(checkpoint, True, inputs)
     warnings.filterwarnings("ignore", "training stopped early")  # `finish` says so
     return checkpoint
 
 
 def finish(trained: "Trained", out: Path, force: bool, as_json: bool, more: Mapping[str, Any] = {}) -> None:
+    if out.exists() and not force:
+        output.say(f"this run went on from its checkpoint, so it replaces {out} and the curve beside it")
     trained.plugin.save(out)
     trained.write_csv(table := beside(out, "csv"))
     trained.plot().savefig(beside(out, "png"))
     output.result(_summary(trained) | {**more, "plugin": str(out), "curve": str(table)}, as_json)
     if trained.status != "finished":
-        again = f"run the same command{' without --force' if force else ''} to go on"
-        advice = "start afresh with another --method" if trained.status == "diverged" else again
+        advice = "start afresh with another --method" if trained.status == "diverged" else output.to_go_on(force)
         reason = f" ({trained.reason})" if trained.reason else ""
         output.say(f"{trained.status}{reason}; the best so far is kept: {advice}")
-        raise typer.Exit(130 if trained.status == "interrupted" else 1)
+        raise typer.Exit(INTERRUPTED if trained.status == "interrupted" else 1)
     if trained.best == trained.before:
         output.say("nothing did surely better on the held-out rows, so the plugin changes nothing")
 

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from .. import output
-from ..options import Json
+from ..options import Json, count, counted
 
 if TYPE_CHECKING:
-    from ...oracle.ledger import Keys
+    from ...oracle.ledger import Database, Keys
 
 keys = typer.Typer(help="Make keys, and set what each may ask and spend.", no_args_is_help=True)
 
-Config = Annotated[Path, typer.Argument(metavar="oracle.toml", show_default=False)]
+Config = Annotated[Path, typer.Argument(metavar="oracle.toml", exists=True, dir_okay=False, show_default=False)]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The key's name, such as a client's.", show_default=False)]
 Models = Annotated[list[str] | None, typer.Option("--model", help="Needed if there are several. Repeatable.")]
-Budget = Annotated[int | None, typer.Option(min=0, help="Evaluations, for each model.")]
+Budget = Annotated[int | None, counted("Evaluations, for each model.")]
 Per = Annotated[Literal["day", "week", "month"] | None, typer.Option(help="Renew the budget each period, in UTC.")]
 Unlimited = Annotated[bool, typer.Option("--unlimited", help="In place of --budget.")]
 LedgerAt = Annotated[str | None, typer.Option("--ledger", help="In place of the one that the settings name.")]
@@ -45,14 +45,15 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a key and print its secret, which is not stored and cannot be shown again."""
+    from ...oracle.ledger.keys import DEFAULT_PERMISSIONS
     from ...oracle.settings import read_settings
 
     _require_one(budget, unlimited)
     private = read_settings(config, {"ledger": ledger}).private
     with _opened(config, ledger, create=not private) as (store, served):
         chosen = _chosen(models, served, served)
-        usual = ",".join("private" if model in private else "labels,losses" for model in chosen)
-        _secret(name, store.create(name, chosen, _split(usual if allow is None else allow), budget, per), as_json)
+        usual = [kind for model in chosen for kind in (["private"] if model in private else DEFAULT_PERMISSIONS)]
+        _secret(name, store.create(name, chosen, usual if allow is None else _split(allow), budget, per), as_json)
     if private.keys() & chosen:
         output.say("it can spend no privacy until `zoracle data-sets share` gives it a share")
 
@@ -122,7 +123,7 @@ def grant(
 def top_up(
     config: Config,
     name: Name,
-    evaluations: Annotated[int, typer.Argument(min=1, show_default=False)],
+    evaluations: Annotated[int, typer.Argument(parser=count, metavar="EVALUATIONS", show_default=False)],
     models: Models = None,
     ledger: LedgerAt = None,
     as_json: Json = False,
@@ -151,13 +152,13 @@ def usage(
     with _opened(config, ledger, needs_keys=False) as (store, _):
         if name is not None:
             store.accounts(name)  # a mistyped name is an error, and not a bill for nothing
-        lines = records.usage(store.database, since and since.date(), until and until.date(), key=name, daily=daily)
+        lines = records.usage(store.database, since and since.date(), until and until.date(), name=name, daily=daily)
     rows = [[field.name for field in fields(records.Usage)], *map(astuple, lines)]
     if as_csv:
         from ...core.cells import inert
 
         csv.writer(text := io.StringIO()).writerows([*map(inert, row)] for row in rows)
-        typer.echo(text.getvalue().encode(), nl=False)
+        output.write(text.getvalue().encode())
     else:
         total = sum(line.evaluations for line in lines)
         output.result({"usage": [*map(asdict, lines)], "evaluations": total}, as_json, output.columns(rows))
@@ -168,7 +169,7 @@ def _opened(
     config: Path, ledger: str | None, *, create: bool = False, needs_keys: bool = True
 ) -> Iterator[tuple["Keys", list[str]]]:
     """The keys, and the names of the models that are served."""
-    from ...oracle.ledger import Database, Keys
+    from ...oracle.ledger import Keys
     from ...oracle.settings import read_settings
     from ...protos.errors import InvalidArgument
 
@@ -179,10 +180,19 @@ def _opened(
         raise InvalidArgument(
             f"{config} names no ledger; give the oracle.toml, or the --ledger that it was served with"
         )
-    with Database(settings.ledger, create=create) as database:
-        if not database.exists:
-            raise InvalidArgument(f"there is no ledger at {database.name}; `serve` and `keys create` make one")
+    with opened_ledger(settings.ledger, "`serve`, `keys create` or `data-sets create`", create) as database:
         yield Keys(database), settings.names
+
+
+@contextlib.contextmanager
+def opened_ledger(ledger: str, maker: str, create: bool = False) -> Iterator["Database"]:
+    from ...oracle.ledger import Database
+    from ...protos.errors import InvalidArgument
+
+    with Database(ledger, create=create) as database:
+        if not database.exists:
+            raise InvalidArgument(f"there is no ledger at {database.name}; {maker} makes one")
+        yield database
 
 
 @contextlib.contextmanager

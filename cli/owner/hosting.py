@@ -73,15 +73,16 @@ def apply(
     import torch
 
     from ... import oracle
-    from ...client import DataOptions, Plugin
+    from ...client import DataOptions
     from ...client.data import as_rows, batches
 
     def inputs(description: "Description") -> Any:
         rows = as_rows(data or [], description, DataOptions(**reading))
         return (batch.inputs for _, batch in batches(rows, torch.arange(len(rows)), description))
 
-    output.require_writable(out, force, [source, plugin, *(data or ())])
-    oracle.apply(source, Plugin.load(plugin), out, batches=inputs if data else None, model=model)
+    for path in (out, Path(f"{out}.data")):  # a large model keeps its weights in the second
+        output.require_writable(path, force, [source, plugin, *(data or ())])
+    oracle.apply(source, plugin, out, batches=inputs if data else None, model=model)
     output.result({"out": str(out)}, as_json, f"wrote {out}")
 
 

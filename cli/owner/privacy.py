@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .. import options, output
-from ..options import Data, Json, Trunk, grouped, module_from
+from ..options import Data, Json, Public, Seed, Trunk, grouped, module_from
 from ..progress import shown
-from .accounts import Config
+from .accounts import Config, opened_ledger
 
 if TYPE_CHECKING:
     from ...oracle.ledger import DataSets
@@ -39,7 +39,7 @@ _BROUGHT: options.Group = {
 def create(
     name: Name,
     epsilon: Annotated[float, typer.Option(help="All that may ever be released, to all callers.", show_default=False)],
-    delta: float = 1e-5,
+    delta: Annotated[float, typer.Option(help="Well under 1 / the number of subjects.")] = 1e-5,
     ledger: Ledger = _LEDGER,
     as_json: Json = False,
 ) -> None:
@@ -53,12 +53,9 @@ def create(
 @data_sets.command("list")
 def show(ledger: Ledger = _LEDGER, as_json: Json = False) -> None:
     """Show each data set's budget and each key's share, as epsilon."""
-    from ...oracle.ledger import Database, DataSets
-    from ...protos.errors import InvalidArgument
+    from ...oracle.ledger import DataSets
 
-    with Database(ledger, create=False) as database:
-        if not database.exists:
-            raise InvalidArgument(f"there is no ledger at {database.name}; `zoracle data-sets create` makes one")
+    with opened_ledger(ledger, "`zoracle data-sets create`") as database:
         lines = _budgets(DataSets(database))
     rows = [[f"{cell:.4g}" if isinstance(cell, float) else cell or "" for cell in line.values()] for line in lines]
     header = ["data set", "key", "delta", "epsilon", "spent", "remaining", "suggested teachers"]
@@ -82,7 +79,7 @@ def share(
 
 @grouped(reading={name: option for name, option in options.DATA.items() if name != "classes"})
 def teachers(
-    public: Annotated[list[str], typer.Option(metavar="PATH", help="Public data; -1 for no label. Repeatable.")],
+    public: Public,
     sensitive: Annotated[list[str], typer.Option(metavar="PATH", help="Sensitive data, all labelled. Repeatable.")],
     subjects: Annotated[str, typer.Option(help=_SUBJECTS)],
     classes: Annotated[str, typer.Option(help="Their number, their names, or a file with one a line. It is public.")],
@@ -95,11 +92,11 @@ def teachers(
     architecture: Annotated[str, typer.Option(help="linear, mlp, or FILE.py:FUNCTION for your own.")] = "linear",
     trunk: Trunk = None,
     hint: Annotated[str | None, typer.Option(help="The layer of your architecture that gives hints.")] = None,
-    epochs: int | None = None,
+    epochs: Annotated[int | None, typer.Option(help="By default 30 on public labels and 10 on a shard.")] = None,
     rate: Annotated[float | None, typer.Option(help="The learning rate.")] = None,
     input_shape: Annotated[str | None, typer.Option(help="A row's shape, as 3x64x64; by default the data's.")] = None,
-    input_dtype: str = "float32",
-    seed: int = 0,
+    input_dtype: Annotated[str, typer.Option(help="The type of the teachers' input.")] = "float32",
+    seed: Seed = 0,
     force: Replace = False,
     as_json: Json = False,
 ) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import typer
 
+from .. import failures
 from . import running
 from .running import Level, Started
 
@@ -85,16 +86,16 @@ def _replica(source: Path, settings: dict[str, Any], level: Level, pipe: Connect
 
     import torch
 
-    from ...protos.errors import BadModel, ZoracleError
-
     parent, device = multiprocessing.parent_process(), settings["device"]
     assert parent is not None
     if device == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // on_cpu))
     try:
         running.run(source, settings, level, pipe.send, parent.is_alive)
-    except ZoracleError as error:
-        pipe.send(error.problems if isinstance(error, BadModel) else [str(error)])
+    except Exception as error:
+        if not (problems := failures.problems(error)):
+            raise
+        pipe.send(problems)
 
 
 def _started(pipe: Connection, device: str) -> Started:

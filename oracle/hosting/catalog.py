@@ -2,11 +2,13 @@
 
 from ...protos.errors import BadModel
 from ..model import Model, load
+from ..private.catalog import load_private
+from ..private.ensemble import Ensemble
 from ..settings import OracleSettings
 
 
-def load_models(settings: OracleSettings) -> tuple[dict[str, Model], list[str]]:
-    """The models that load, and every problem with the others and with how they would be served."""
+def load_all(settings: OracleSettings) -> tuple[dict[str, Model], dict[str, Ensemble], list[str]]:
+    """The models and private models that load, and every problem with the others or with serving them."""
     models, problems = {}, []
     if settings.keys and settings.ledger is None:
         problems.append("keys are kept in a ledger; set ledger, or serve from an oracle.toml")
@@ -20,7 +22,8 @@ def load_models(settings: OracleSettings) -> tuple[dict[str, Model], list[str]]:
             models[name] = load(name, wanted)
         except BadModel as error:
             problems += [where + problem for problem in error.problems]
-            continue
-        if (size := models[name].description.limits.request_bytes) > settings.queue_bytes:
-            problems.append(f"{where}limits.request_bytes is {size:,}, more than queue_bytes; lower it, or raise that")
-    return models, problems
+    private, more = load_private(settings, models)
+    for about in [*(one.description for one in models.values()), *(one.description.model for one in private.values())]:
+        if (size := about.limits.request_bytes) > settings.queue_bytes:
+            more.append(f"{about.name}: limits.request_bytes is {size:,}, more than queue_bytes; change either")
+    return models, private, problems + more

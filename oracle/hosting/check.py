@@ -5,12 +5,12 @@ from typing import Any
 
 from ...core.description import Description
 from ...core.storage import PathLike
-from ...protos.errors import BadModel
+from ...protos.errors import BadModel, LedgerDown
 from ..ledger import Account, Database, Keys
 from ..model import Model
-from ..private.catalog import PrivateReport, load_private, private_report
+from ..private.catalog import PrivateReport, private_report
 from ..settings import OracleSettings, read_settings
-from .catalog import load_models
+from .catalog import load_all
 from .network import network_problems
 
 _EXPOSES = {
@@ -50,9 +50,8 @@ def check(source: PathLike, **options: Any) -> Report:
         settings = read_settings(source, options)
     except BadModel as error:
         return Report(problems=list(error.problems))
-    models, problems = load_models(settings)
-    ensembles, more = load_private(settings, models)
-    notes, private, problems = _hosting_notes(settings), [], problems + more
+    models, ensembles, problems = load_all(settings)
+    notes, private = _hosting_notes(settings), []
     try:
         with Database(settings.ledger, create=False) as database:
             notes.insert(0, f"the ledger is in {database.name}" + ("" if database.durable else ", and is lost on exit"))
@@ -60,6 +59,8 @@ def check(source: PathLike, **options: Any) -> Report:
             private = [private_report(ensemble, database) for ensemble in ensembles.values()]
     except BadModel as error:
         problems += error.problems
+    except LedgerDown as error:
+        problems.append(str(error))
     return Report([*map(model_report, models.values())], [*network_problems(settings), *problems], notes, private)
 
 

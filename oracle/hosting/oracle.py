@@ -15,11 +15,10 @@ from ...core.storage import PathLike
 from ...protos.errors import BadModel
 from ..ledger import Database, Keys, Ledger
 from ..model import Model
-from ..private.catalog import load_private
 from ..private.ensemble import Ensemble
 from ..private.service import PrivateService
 from ..settings import OracleSettings, read_settings
-from .catalog import load_models
+from .catalog import load_all
 from .guard import Guard
 from .monitoring import note
 from .service import Service
@@ -123,10 +122,9 @@ def add_oracle(server: grpc.Server, source: PathLike, **options: Any) -> Oracle:
 
 
 def _loaded(settings: OracleSettings) -> tuple[dict[str, Model], dict[str, Ensemble]]:
-    models, problems = load_models(settings)
-    private, more = load_private(settings, models)
-    if problems or more:
-        raise BadModel(*problems, *more)
+    models, private, problems = load_all(settings)
+    if problems:
+        raise BadModel(*problems)
     return models, private
 
 

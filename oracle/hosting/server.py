@@ -127,9 +127,10 @@ class Server:
                 cause = None
             except LedgerDown as error:
                 cause = str(error)
-            if was_up != (was_up := cause is None):
-                note(logging.WARNING, "ledger up" if was_up else "ledger down", cause=cause)
-                self._report_health(was_up)
+            if (up := cause is None) != was_up:
+                note(logging.WARNING, "ledger up" if up else "ledger down", cause=cause)
+                self._report_health(up)
+            was_up = up
 
     def _report_health(self, ready: bool) -> None:
         """The empty service name stays healthy while the ledger is down, since a restart would not help."""

@@ -27,24 +27,24 @@ class Usage:
 
 def usage(
     database: Database,
-    first_day: datetime.date | None = None,
-    last_day: datetime.date | None = None,
+    since: datetime.date | None = None,
+    until: datetime.date | None = None,
     *,
-    key: str | None = None,
+    name: str | None = None,
     daily: bool = False,
 ) -> list[Usage]:
     """A line for each key and model, or for each of their days. Days are in UTC, and both ends are included."""
-    if first_day and last_day and first_day > last_day:
-        raise InvalidArgument(f"the range starts on {first_day}, after it ends on {last_day}")
+    if since and until and since > until:
+        raise InvalidArgument(f"the range starts on {since}, after it ends on {until}")
     day = CHARGES.c.time // sa.literal_column(str(_DAY), sa.Integer)
     sums = sa.func.min(day), sa.func.max(day), CHARGES.c.key, CHARGES.c.model, sa.func.count()
     chosen = sa.select(*sums, sa.func.sum(CHARGES.c.evaluations)).where(CHARGES.c.evaluations > 0)
-    if first_day:
-        chosen = chosen.where(CHARGES.c.time >= (first_day - _FIRST_DAY).days * _DAY)
-    if last_day:
-        chosen = chosen.where(CHARGES.c.time < ((last_day - _FIRST_DAY).days + 1) * _DAY)
-    if key is not None:
-        chosen = chosen.where(CHARGES.c.key == key)
+    if since:
+        chosen = chosen.where(CHARGES.c.time >= (since - _FIRST_DAY).days * _DAY)
+    if until:
+        chosen = chosen.where(CHARGES.c.time < ((until - _FIRST_DAY).days + 1) * _DAY)
+    if name is not None:
+        chosen = chosen.where(CHARGES.c.key == name)
     with database.transaction(patient=True) as connection:
         rows = connection.execute(chosen.group_by(CHARGES.c.key, CHARGES.c.model, *([day] if daily else []))).all()
     lines = [

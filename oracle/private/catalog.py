@@ -37,9 +37,6 @@ def load_private(settings: OracleSettings, clear: Mapping[str, Model]) -> tuple[
                 ensembles[name] = load(name, wanted, DataSets(database))
         except BadModel as error:
             problems += [f"{name}: {problem}" for problem in error.problems]
-            continue
-        if (size := ensembles[name].description.model.limits.request_bytes) > settings.queue_bytes:
-            problems.append(f"{name}: limits.request_bytes is {size:,}, more than queue_bytes; lower it, or raise that")
 
     owners: dict[str, Ensemble] = {}
     for name, ensemble in ensembles.items():

@@ -81,8 +81,10 @@ def bring_teachers(
 def ensemble_of(source: PathLike, model: str = "") -> Ensemble:
     """The teachers of a config, for the owner's own use. What they say has no noise, and is charged to no budget."""
     settings = read_settings(source, {})
+    if not settings.private:
+        raise InvalidArgument(f"{source} has no private model; give the oracle.toml that was written with the teachers")
     if (name := model or (next(iter(settings.private)) if len(settings.private) == 1 else "")) not in settings.private:
-        raise InvalidArgument(f"choose one of the private models of {source}: {', '.join(settings.private) or 'none'}")
+        raise InvalidArgument(f"choose one of the private models of {source}: {', '.join(settings.private)}")
     with Database(settings.ledger, create=False) as database:
         return load(name, settings.private[name], DataSets(database))
 

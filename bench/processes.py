@@ -7,16 +7,18 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
 
 from ..client import Unreachable, ZoracleError, connect
 from ..oracle import serve
+from ..oracle.hardware import Hardware
 from ..oracle.ledger import PERMISSIONS, Database, Keys
 from ..protos.errors import InvalidArgument
 
@@ -31,11 +33,16 @@ def keyed(model: Path) -> tuple[dict[str, Any], str]:
 
 
 @contextlib.contextmanager
-def oracle(model: Path, core: int | None = None, **options: Any) -> Iterator[tuple[str, psutil.Process]]:
-    """Its address and its process, which is pinned to `core` if that is given."""
+def oracle(
+    model: Path, core: int | None = None, busy: Any = None, **options: Any
+) -> Iterator[tuple[str, psutil.Process]]:
+    """Its address and its process, which is pinned to `core` if that is given.
+
+    To a shared `busy` value, it adds the seconds for which its engine computes.
+    """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(model, core, options, theirs))
+    process = context.Process(target=_serve, args=(model, core, busy, options, theirs))
     process.start()
     theirs.close()
     try:
@@ -73,16 +80,32 @@ def mlserver(program: Path, runtime: Path, model: Path, row: Mapping[str, Sequen
         process.wait()
 
 
-def _serve(model: Path, core: int | None, options: dict[str, Any], pipe: Connection) -> None:
+def _serve(model: Path, core: int | None, busy: Any, options: dict[str, Any], pipe: Connection) -> None:
     if core is not None:
         psutil.Process().cpu_affinity([core])
         torch.set_num_threads(1)
+    if busy is not None:
+        _time_the_engine(busy)
     try:
         with serve(model, **options) as server, contextlib.suppress(EOFError):
             pipe.send(server.address)
             pipe.recv()
     except ZoracleError as error:
         pipe.send(error)
+
+
+def _time_the_engine(busy: Any) -> None:
+    """On the thread that computes, so that waiting for it does not count. The process is the benchmark's own."""
+    compute = Hardware.compute
+
+    def timed(work: Callable[[], Any]) -> Any:
+        began = time.perf_counter()
+        try:
+            return work()
+        finally:
+            busy.value += time.perf_counter() - began
+
+    mock.patch.object(Hardware, "compute", lambda hardware, work: compute(hardware, lambda: timed(work))).start()
 
 
 def _answers(address: str, model: str, row: Mapping[str, Sequence[int]]) -> bool:

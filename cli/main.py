@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from . import benchmarks, failures
-from .bench import budgets, defense, scratch, service
+from .bench import budgets, data, defense, scratch, service
 from .bench import privacy as privacy_benchmarks
 from .caller import calling, defending, distilling
 from .owner import accounts, hosting, privacy
@@ -41,6 +41,7 @@ benchmarks.bench.command()(defense.defense)
 benchmarks.bench.command()(privacy_benchmarks.audit)
 benchmarks.bench.command()(privacy_benchmarks.teachers)
 benchmarks.bench.command()(budgets.budgets)
+benchmarks.bench.command()(data.data)
 benchmarks.bench.add_typer(scratch.scratch, name="scratch")
 benchmarks.bench.add_typer(service.service, name="service")
 app.add_typer(benchmarks.bench, name="bench")

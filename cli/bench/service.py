@@ -2,12 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from .. import output
-from ..options import Json
+from .. import options, output
+from ..options import Json, grouped
+from ..progress import shown
 
 service = typer.Typer(help="Measure the oracle as a service.", no_args_is_help=True)
 
@@ -54,3 +55,29 @@ def soak(
     from ...bench import service as benchmark
 
     output.result(asdict(benchmark.soak(seconds, calls_a_second)), as_json)
+
+
+@service.command()
+@grouped(engine=options.ENGINE)
+def overlap(
+    engine: dict[str, Any],
+    job: Annotated[
+        list[str] | None, typer.Option(help="tune, tune-batch-statistics or defend; by default all.")
+    ] = None,
+    step_ms: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable; by default 150 and 1000.")] = None,
+    round_trip_ms: Annotated[int, typer.Option(min=0, max=2000, help="What the relay adds.")] = 50,
+    steps: Annotated[int, typer.Option(min=1, help="To time, near and far.")] = 8,
+    as_json: Json = False,
+) -> None:
+    """How busy tune and defend keep the engine on ResNet-20, and how much longer a step takes from afar."""
+    from ...bench import overlap as benchmark
+
+    seconds = [ms / 1e3 for ms in step_ms or (150, 1000)]
+    with shown() as progress:
+        found = [*benchmark.overlap(job or benchmark.JOBS, seconds, round_trip_ms / 1e3, steps, progress, **engine)]
+    lines = [
+        f"{one.job:22}{one.evaluations_a_step:9,} evaluations on {one.device} in {one.near_ms:5,.0f} ms, "
+        f"{one.busy:.0%} busy, {one.idle_ms:.0f} ms idle; from afar {one.far_ms:5,.0f} ms, {one.longer:+.0%}"
+        for one in found
+    ]
+    output.result({"round_trip_ms": round_trip_ms, "steps": [*map(asdict, found)]}, as_json, "\n".join(lines))

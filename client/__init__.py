@@ -15,7 +15,7 @@ from ..protos.errors import (
 from .connection import connect
 from .data import DataOptions
 from .distilling import Distilled, Propagate, Rona, distill
-from .estimating.estimators import CGE, RGE, SparseCGE
+from .estimating.estimators import CGE, RGE, Estimator, SparseCGE
 from .estimating.input_probing import InputProbing
 from .estimating.shares import root_shares, zo_grasp
 from .methods import AskTell, CrossAdam, DeepZero, FrontEndMethod, MeZO, Recipe, SparseAdam
@@ -36,6 +36,7 @@ __all__ = [
     "DataOptions",
     "DeepZero",
     "Distilled",
+    "Estimator",
     "Forecast",
     "FrontEndMethod",
     "InputProbing",

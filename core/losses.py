@@ -109,11 +109,15 @@ Targets = Literal["labels", "labels or distributions", "distributions", "fractio
 
 @dataclass(frozen=True)
 class Loss:
-    """A loss for each row: of the head's scores or, if `of_outputs`, of the outputs as the model gives them."""
+    """A loss for each row: of the head's scores or, if `of_outputs`, of the outputs as the model gives them.
+
+    Where it is `weighable`, a row's gradient shrinks with its loss, so tuning may choose rows by that.
+    """
 
     function: LossFunction
     targets: Targets
     of_outputs: bool = False
+    weighable: bool = False
 
     def __call__(self, head: Head, computed: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """float64 [..., rows], from [..., rows, *head.shape] and the targets of the rows."""
@@ -130,22 +134,22 @@ class Loss:
 
 
 LOSSES = {
-    "cross_entropy": Loss(cross_entropy, "labels or distributions"),
-    "kl": Loss(kl, "distributions"),
+    "cross_entropy": Loss(cross_entropy, "labels or distributions", weighable=True),
+    "kl": Loss(kl, "distributions", weighable=True),
     "margin": Loss(margin, "labels"),
     "error_rate": Loss(error_rate, "labels"),
-    "mse": Loss(mse, "values", of_outputs=True),
-    "binary_cross_entropy": Loss(binary_cross_entropy, "fractions"),
+    "mse": Loss(mse, "values", of_outputs=True, weighable=True),
+    "binary_cross_entropy": Loss(binary_cross_entropy, "fractions", weighable=True),
 }
 
 
 def losses_for(head: Head) -> dict[str, Loss]:
     """The built-in losses that make sense for a model, its default first."""
     if not head.classes:
-        separate = head.computed in ("values", "sigmoids")
-        return {name: LOSSES[name] for name in ("mse", "binary_cross_entropy")[: 1 + separate]}
+        suited = ("values", "fractions") if head.computed in ("values", "sigmoids") else ("values",)
+        return {name: loss for name, loss in LOSSES.items() if loss.targets in suited}
     if head.declared == "sigmoids" and head.output_shape != (1,):
         return {"binary_cross_entropy": LOSSES["binary_cross_entropy"]} | LOSSES
     # Scores that went through a softmax are not logits of their own.
     separate = head.declared in ("logits", "sigmoids")
-    return {name: loss for name, loss in LOSSES.items() if separate or name != "binary_cross_entropy"}
+    return {name: loss for name, loss in LOSSES.items() if separate or loss.targets != "fractions"}

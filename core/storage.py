@@ -62,8 +62,11 @@ def read(path: PathLike, kind: str, newest: int) -> tuple[dict[str, torch.Tensor
             return {name: file.get_tensor(name).clone() for name in file.keys()}, json.loads(metadata["fields"])  # noqa: SIM118
     except BadFile:
         raise
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise BadFile(f"cannot read {path} as a zoracle {kind}: {error}") from error
+    except OSError as error:
+        cause = "it is a folder" if Path(path).is_dir() else error.strerror or error
+        raise BadFile(f"cannot read {path}: {cause}") from error
+    except (KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise BadFile(f"cannot read {path}: it is damaged, or not a {kind} that zoracle wrote") from error
 
 
 def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -63,8 +63,6 @@ class Schedule:
 def schedule(sigma: float, n: int, alpha: float, radius: float | Sequence[float] | None, sequential: bool) -> Schedule:
     """Without a `radius`, the radii are those of 0, σ, 2σ and 3σ that `n` draws can certify."""
     require_level(alpha)
-    if not 1 <= n <= MOST_DRAWS // 2:
-        raise InvalidArgument(f"n is {n}; it must lie from 1 to 2**31")
     # A sequential run keeps half of α for its last look, which therefore loses little against a fixed one.
     last = alpha / 2 if sequential else alpha
     if radius is None:

@@ -12,7 +12,7 @@ from ..client.scoring import require_budget
 from ..core.checkpoint import Checkpoint, saving
 from ..core.devices import chosen_device
 from ..core.losses import NO_LABEL
-from ..core.noise import predicted, tally
+from ..core.noise import MOST_DRAWS, predicted, tally
 from ..core.progress import Reporter, Watcher
 from ..core.smoothable import noisy_input, smoothing
 from ..core.storage import PathLike
@@ -127,6 +127,6 @@ def _plugin(model: RemoteModel) -> str | None:
 
 
 def _whole(count: float, name: str) -> int:
-    if not count >= 1 or count % 1:
-        raise InvalidArgument(f"{name} is {count}; it must be a whole number, and at least 1")
+    if not 1 <= count <= MOST_DRAWS // 2 or count % 1:
+        raise InvalidArgument(f"{name} is {count}; it must be a whole number from 1 to 2**31")
     return int(count)

@@ -75,7 +75,6 @@ def defend(
     module from noisy rows to clean ones, which is copied. It first takes `free_steps` on the clean rows alone, on
     `device`. Budgets, held-out rows, stopping and resuming are as in `tune`.
     """
-    model.require_clear()
     budget, seed = checked_start(model, budget, seed)
     about, where = model.description, chosen_device(device)
     name, (called, chosen) = noisy_input(about, input, sigma), _chosen(method)

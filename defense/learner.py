@@ -34,7 +34,8 @@ class FreeLearner:
 
     def __init__(self, recipe: Recipe, ground: Ground, sizes: Sizes, split: Split, lessons: Lessons) -> None:
         self._recipe, self._ground, self._sizes, self._split, self._lessons = recipe, ground, sizes, split, lessons
-        self._optimiser = torch.optim.Adam([p for p in recipe.parameters() if p.requires_grad], 1.0, fused=True)
+        self._weights = [weight for weight in recipe.parameters() if weight.requires_grad]
+        self._optimiser = torch.optim.Adam(self._weights, 1.0, fused=True)
         self.rows, self.default_steps = sizes.rows, sizes.free_steps
         self.judge = Judge(self._error, len(split.held), 0)
         # Measuring moves batch statistics and the like, and must start from the same ones if it is done again.
@@ -76,12 +77,12 @@ class FreeLearner:
 
     def state(self) -> dict[str, torch.Tensor]:
         self._undo()
-        return storage.prefixed("recipe", self._recipe.state_dict()) | optimiser_state(self._optimiser)
+        return storage.prefixed("recipe", self._recipe.state_dict()) | optimiser_state(self._optimiser, self._weights)
 
     def restore(self, state: Tensors) -> None:
         learnt = storage.section("recipe", state)
         self._recipe.load_state_dict({name: learnt[name] for name in self._recipe.state_dict()})
-        restore_optimiser(self._optimiser, state)
+        restore_optimiser(self._optimiser, self._weights, state)
 
     def _backward(self, model: RemoteModel, lesson: Lesson, step: int) -> float | None:
         loss = self._recipe.free_loss(lesson)

@@ -2,8 +2,11 @@
 
 import copy
 import os
+import re
 import signal
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -34,6 +37,7 @@ from zoracle.client import (
 from zoracle.client.backends.transport import OracleBackend
 from zoracle.client.methods.augmenting import crop_and_flip
 from zoracle.core.checkpoint import Checkpoint
+from zoracle.core.losses import LOSSES
 from zoracle.oracle import apply, serve
 from zoracle.protos.errors import BadFile, EmptyBatch, NotFinite, VersionMismatch
 
@@ -357,3 +361,15 @@ def test_a_front_end_keeps_to_the_budget_where_rows_affect_one_another(tmp_path)
     with served(write_graph(tmp_path / "m.onnx", text, {"w": seeded(lambda: torch.randn(64, 10))})) as model:
         tuned = tune(model, TRAIN, budget=20_000)
         assert model.spent == tuned.evaluations <= 20_000 and tuned.history[-1].held_out_loss is not None
+
+
+def test_the_architecture_pages_loss_and_estimator_work_together(fresh):
+    page, defined = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(), {}
+    with mock.patch.dict(LOSSES):
+        for title in ("A loss", "An estimator"):
+            exec(re.search(rf"### {title}\n.*?```python\n(.*?)```", page, re.DOTALL)[1], defined)
+        with served(fresh, tunable="*") as model:
+            errors = torch.from_numpy(stock_outputs(fresh, TEST[0])[0]).softmax(1) - F.one_hot(TEST[1])
+            torch.testing.assert_close(model.loss(*TEST, loss="brier"), errors.square().sum(1))
+            tuned = tune(model, TRAIN, budget=100_000, method=defined["method"], loss="brier")
+    assert tuned.status == "finished" and tuned.best.held_out_accuracy > tuned.before.held_out_accuracy + 0.2

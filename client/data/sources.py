@@ -67,6 +67,8 @@ def _read(location: Location, model: Description, options: DataOptions) -> Rows:
         from .named import read_named
 
         return read_named(location, model, options)
+    if not os.fspath(location):
+        raise InvalidArgument("the path of the data is empty")
     path = Path(location).expanduser()
     try:
         if stat.S_ISDIR(path.stat().st_mode):

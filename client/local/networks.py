@@ -54,7 +54,8 @@ class Tapped(nn.Module):
         super().__init__()
         known = [name for name, _ in module.named_modules() if name]
         if layer not in known:
-            raise InvalidArgument(f"there is no layer {layer!r} to take hints at; there are {', '.join(known[:40])}")
+            others = f"there are {', '.join(known[:40])}" if known else "a linear model has no inner layer, so use mlp"
+            raise InvalidArgument(f"there is no layer {layer!r} to take hints at; {others}")
         self.module, self._layer, self._alone = module, layer, alone
 
     def forward(self, x: torch.Tensor) -> Any:

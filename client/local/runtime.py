@@ -21,6 +21,8 @@ class OnnxFile:
         options.log_severity_level, options.intra_op_num_threads = 4, threads or torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._name = "the model" if isinstance(source, bytes) else str(source)
+        if not isinstance(source, bytes) and not Path(source).is_file():
+            raise BadFile(f"cannot load {source}: there is no such file")
         try:
             found = source if isinstance(source, bytes) else Path(source)
             self._session = onnxruntime.InferenceSession(found, options, ["CPUExecutionProvider"])

@@ -91,7 +91,7 @@ class _SparseAdam(_SparseLearner):
         self.default_steps = max(1, budget // self.step_cost)
         self.mu, self._asked_rate = method.mu or coordinate_mu(self.space), method.rate
         self._rate = torch.tensor(method.rate or self._TUNING_RATE, dtype=torch.float64)
-        self.optimiser = torch.optim.Adam(self.scaled_groups())
+        self.optimiser = self.scaled_adam()
 
     @property
     def rate(self) -> float:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...core import storage
+from ...core.losses import LOSSES
 from ...core.probes import WeightCoordinates, WeightDirections, WeightProbes
 from ...core.signs import derive_seed
 from ..backends.waiting import Later
@@ -28,8 +29,6 @@ from .layout import layout, rows_by_loss, step_size
 from .spaces import across, coordinate_mu, row_losses
 from .stepping import Stepper
 
-# Under these losses, a row's gradient shrinks with its loss.
-_WEIGHABLE = ("cross_entropy", "kl", "mse", "binary_cross_entropy")
 _TRIAL_ROWS, _TRIAL_SHARE = 4, 0.03
 _SMOOTH_MU = 1e-3
 
@@ -63,14 +62,15 @@ class _CrossAdam(Stepper):
         super().__init__(setting, space_for(setting, method.front), method.augment)
         self._method, self._independent = method, setting.model.description.independent_rows
         self._budget = setting.budget or min(USUAL_BUDGET, 16_000 * sum(self.sizes.values()))
-        self._pool = method.pool if self._independent and setting.loss in _WEIGHABLE else 1
+        weighable = setting.loss in LOSSES and LOSSES[setting.loss].weighable
+        self._pool = method.pool if self._independent and weighable else 1
         self._calibrating = Calibrating(setting, self._budget)
         self._trials = self._trial_blocks() if method.crosses and self._independent else {}
         self.set_up_cost = self._calibrating.cost + self._trial_cost
         self.calibration: Calibration | None = None
         self._liveness: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._crosses: dict[str, tuple[Cross, torch.Tensor]] = {}  # of the step that was measured last
-        self.optimiser = torch.optim.Adam(self.scaled_groups(), betas=(0.8, 0.999))
+        self.optimiser = self.scaled_adam(betas=(0.8, 0.999))
         self._arrange()
         self.default_steps = max(1, (self._budget - self.set_up_cost) // self.step_cost)
 

@@ -9,7 +9,7 @@ import torch
 
 from ...core.description import Description
 from ...core.offset import Offset
-from ...core.plugin import Plugin
+from ...core.plugin import Plugin, summed
 from ...core.probes import WeightDirections, WeightProbes
 from ...core.query import Answer, Query
 from ...protos.errors import InvalidArgument
@@ -123,7 +123,8 @@ class Weights:
         tunable_sizes(self._about)
         self.parameters: Mapping[str, torch.Tensor] = setting.model.zero_offset()
         self.scales: Mapping[str, float] = self._about.scales
-        self.largest_mu = self._about.limits.weight_probe
+        self.largest_mu, self._start = self._about.limits.weight_probe, setting.model.offset.dense
+        self._offset, self._viewed = Offset(), dict[str, torch.Tensor]()
 
     def differences(
         self, model: RemoteModel, batch: Batch, probes: WeightProbes, mu: float, central: bool, per_row: bool
@@ -136,7 +137,11 @@ class Weights:
                 parameter.detach().clamp_(-limit, limit)
 
     def view(self, model: RemoteModel) -> RemoteModel:
-        return model.at(self.parameters)
+        """Queries at one place share an `Offset`, which is then copied and hashed once."""
+        if not self._viewed or not all(torch.equal(x, self._viewed[name]) for name, x in self.parameters.items()):
+            values = self.values()
+            self._offset, self._viewed = Offset(summed(self._start, values)), values
+        return model.at(self._offset)
 
     def values(self) -> dict[str, torch.Tensor]:
         return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}

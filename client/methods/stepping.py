@@ -27,9 +27,12 @@ class Stepper:
         batch = self.setting.batch(step, self.rows)
         return augmented(batch, self.setting, step) if self._augment else batch
 
-    def scaled_groups(self) -> list[dict[str, Any]]:
-        """For an optimiser whose steps are shares of each tensor's scale."""
-        return [{"params": [self.space.parameters[name]], "lr": scale} for name, scale in self.space.scales.items()]
+    def scaled_adam(self, **settings: Any) -> torch.optim.Optimizer:
+        """Its steps are shares of each tensor's scale. Those are coarse, so a few groups hold all the tensors."""
+        groups: dict[float, list[torch.Tensor]] = {}
+        for name, scale in self.space.scales.items():
+            groups.setdefault(scale, []).append(self.space.parameters[name])
+        return torch.optim.Adam([{"params": groups[scale], "lr": scale} for scale in groups], foreach=True, **settings)
 
     def take_step(self, factor: float) -> None:
         scheduled_step(self.optimiser, factor * self._pace)
@@ -50,10 +53,11 @@ class Stepper:
         return self.space.plugin(values)
 
     def state(self) -> dict[str, torch.Tensor]:
+        optimiser = optimiser_state(self.optimiser, self.space.parameters.values())
         pace = {"pace": torch.tensor(self._pace, dtype=torch.float64)}
-        return storage.prefixed(self.space.section, self.values()) | optimiser_state(self.optimiser) | pace
+        return storage.prefixed(self.space.section, self.values()) | optimiser | pace
 
     def restore(self, state: Tensors) -> None:
         self.space.load(storage.section(self.space.section, state))
-        restore_optimiser(self.optimiser, state)
+        restore_optimiser(self.optimiser, self.space.parameters.values(), state)
         self._pace = float(state.get("pace", 1.0))

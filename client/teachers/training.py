@@ -102,6 +102,11 @@ def train_teachers(
         raise InvalidArgument(f"an epsilon of {dp_sgd_epsilon} is too small to train with")
     if input_dtype not in DTYPES or (input_dtype != "float32" and not input_shape):
         raise InvalidArgument(f"input_dtype is one of {', '.join(DTYPES)}; any but float32 needs input_shape too")
+    hint = hint or ("middle" if architecture == "mlp" else None)
+    with seeded(0):  # a mistyped name is refused before the work
+        head = built_in_head(architecture, 1, len(names)) if isinstance(architecture, str) else architecture
+    if hint:
+        Tapped(head, hint)
     options = without_ids(subjects, replace(options or DataOptions(), classes=None))
     # Reading rows may draw random numbers. From a known seed, one subject's draws would shift everybody else's.
     with teachers_folder(out, data_set, force) as folder, seeded(secrets.randbits(63)):
@@ -119,7 +124,6 @@ def train_teachers(
         first_rate, own_rate = (1e-3, 1e-3) if isinstance(architecture, nn.Module) else (1e-2, 3e-2)
         with seeded(seed, chosen_device("auto")):
             shared = _shared(known, spec, len(names), architecture, trunk, epochs or 30, rate or first_rate)
-        hint = hint or ("middle" if architecture == "mlp" else None)
         hint_shape = tuple(outputs(Tapped(shared.auxiliary, hint, True), shared.features).shape[1:]) if hint else ()
         writer = Writer(folder, shared.trunk, shared.auxiliary, hint, known.x[:2], shared.features)
         writer.require_exported(shared.auxiliary)
@@ -190,7 +194,6 @@ def _shared(
     """A built-in head stands on an embedding of the trunk's features. The owner's own takes them as they are."""
     images, labelled, trunk = Images.of(spec, public.x), public[public.labelled], copy.deepcopy(trunk)
     if isinstance(head, str):
-        built_in_head(head, 1, classes)  # a mistyped name is refused before the work
         trunk, points = embedding(public.x, images, trunk)
         start, x, example = built_in_head(head, points.shape[1], classes), points[public.labelled], points[[0, -1]]
     else:

@@ -1,6 +1,7 @@
 """Stepping a torch optimiser on a schedule, and saving it."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -20,14 +21,17 @@ def scheduled_step(optimiser: torch.optim.Optimizer, factor: float) -> None:
     optimiser.step()
 
 
-def optimiser_state(optimiser: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
-    state = optimiser.state_dict()["state"]
-    return {f"optimiser/{number}/{key}": x for number in state for key, x in state[number].items() if x is not None}
+def optimiser_state(optimiser: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Numbered in the order of `parameters`, however the optimiser groups them."""
+    states = enumerate(optimiser.state.get(parameter, {}) for parameter in parameters)
+    return {f"optimiser/{number}/{key}": x for number, state in states for key, x in state.items() if x is not None}
 
 
-def restore_optimiser(optimiser: torch.optim.Optimizer, saved: Tensors) -> None:
+def restore_optimiser(optimiser: torch.optim.Optimizer, parameters: Iterable[torch.Tensor], saved: Tensors) -> None:
+    grouped = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    places, numbered = {parameter: place for place, parameter in enumerate(grouped)}, list(parameters)
     state: dict[int, dict[str, torch.Tensor]] = {}
     for name, tensor in storage.section("optimiser", saved).items():
         number, key = name.split("/")
-        state.setdefault(int(number), {})[key] = tensor.clone()
+        state.setdefault(places[numbered[int(number)]], {})[key] = tensor.clone()
     optimiser.load_state_dict(optimiser.state_dict() | {"state": state})

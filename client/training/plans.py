@@ -37,7 +37,7 @@ class Plan:
 
     def described(self, step: int) -> str:
         """For a run that has taken so many steps."""
-        start = f"resuming at step {step:,} of" if step else "taking"
+        start = f"resuming at step {step:,} of" if step else "taking about"
         free = f"{self.free_steps:,} free steps and " if self.free_steps else ""
         return (
             f"{self.method}: {start} {free}{self.steps - self.free_steps:,} steps of {self.rows:,} rows, checked on "

@@ -16,6 +16,7 @@ Start = Callable[[int | None, int | None], Run]
 
 def checked_start(model: RemoteModel, budget: int | None, seed: int) -> tuple[int | None, int]:
     """The budget and the seed as integers, for a model that a plugin can be made for."""
+    model.require_clear()
     if not 0 <= seed < 1 << 64 or (budget is not None and not 1 <= budget < math.inf):
         raise InvalidArgument("the budget must be at least 1, and the seed from 0 to 2**64 - 1")
     if not model.is_plain_or_plugged:

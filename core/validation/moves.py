@@ -90,7 +90,8 @@ def _indices(indices: torch.Tensor, size: int, name: str) -> torch.Tensor:
     if len(indices) and (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool):
         raise WrongDtype(f"the coordinates of {name!r} are {dtype_name(indices)}, but must be integers")
     indices = indices.long()
-    if (wrong := (indices < 0) | (indices >= size)).any():
+    if len(indices) and not 0 <= indices.min().item() <= indices.max().item() < size:
+        wrong = (indices < 0) | (indices >= size)
         raise WrongIndex(f"index {int(indices[first_set(wrong)])} is outside {name!r}, which has 0 to {size - 1}")
     return indices
 

@@ -1,6 +1,7 @@
 """A batch's inputs and targets."""
 
 import difflib
+import math
 from collections.abc import Collection, Mapping
 
 import torch
@@ -71,7 +72,7 @@ def finite_floats(tensor: torch.Tensor, what: str, dtype: torch.dtype = torch.fl
         raise WrongDtype(f"{what} is {dtype_name(tensor)}, but must be floating point{hint}")
     tensor = tensor.to(dtype)
     # A sum is much cheaper than a mask, and is finite unless a value is not or the values are huge.
-    if not tensor.sum().isfinite() and (wrong := ~tensor.isfinite()).any():
+    if not math.isfinite(tensor.sum().item()) and (wrong := ~tensor.isfinite()).any():
         raise NotFinite(f"{what} holds {tensor[wrong][0].item()} at {wrong.nonzero()[0].tolist()}")
     return tensor
 

@@ -40,7 +40,7 @@ Budget = Annotated[int | None, counted("The most evaluations to spend; by defaul
 Seed = Annotated[int, typer.Option(min=0, max=2**64 - 1, help="Fixes the random choices.")]
 Test = Annotated[list[str], typer.Option(metavar="PATH", help="Labelled data to score. Repeatable.")]
 Public = Annotated[list[str], typer.Option(metavar="PATH", help="Public data; -1 for no label. Repeatable.")]
-HeldOut = Annotated[list[str] | None, typer.Option(metavar="PATH", help="Data that picks the result.")]
+HeldOut = Annotated[list[str] | None, typer.Option(metavar="PATH", help="Data that picks the result. Repeatable.")]
 Trunk = Annotated[
     str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Gives a public, frozen module of features.")
 ]
@@ -74,14 +74,14 @@ ENGINE: Group = {
 
 SERVING: Group = {
     "listen": (str, "HOST:PORT; by default a free port of 127.0.0.1."),
-    "tunable": (list[str], "A glob of the weights that clients may tune. Repeatable."),
+    "tunable": (list[str], "A glob of the weights that callers may tune. Repeatable."),
     "budget": (count, "The evaluations that the oracle will answer."),
     "ledger": (str, "A SQLite file or a postgresql:// address, where charges outlast the oracle."),
     "metrics": (str, "HOST:PORT for Prometheus."),
     "proxy_provides": (list[str], "tls or keys: what a proxy in front sees to. Repeatable."),
     "plugins": (list[str], "A plugin to mount for all callers. Repeatable."),
-    "share_weights": (bool, "Let clients read the tunable tensors."),
-    "share_outputs": (bool, "Let clients ask for logits or probabilities."),
+    "share_weights": (bool, "Let callers read the tunable tensors."),
+    "share_outputs": (bool, "Let callers ask for logits or probabilities."),
     "path": (str, "How to answer probes: auto, difference or general."),
     **ENGINE,
 }

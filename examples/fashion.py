@@ -1,6 +1,8 @@
 """Write Fashion-MNIST (Xiao et al. 2017) as train.npz and test.npz, and a CNN trained on it as cnn.onnx.
 
-python examples/fashion.py /usr/share/datasets/fashion-mnist    # the folder of its four .gz files
+python examples/fashion.py FOLDER [STEPS]
+
+FOLDER has its four .gz files, as /usr/share/datasets/fashion-mnist does after `apt install dataset-fashion-mnist`.
 """
 
 import gzip
@@ -25,4 +27,6 @@ for name, prefix in (("test", "t10k"), ("train", "train")):
 torch.manual_seed(0)
 # The last 5,000 training images are left for choosing settings.
 images, labels = torch.tensor(x[:55_000, None]) / 255, torch.tensor(y[:55_000]).long()
-export(fitted(small_cnn(1, 28, 10), images, labels, steps=1200), images, "cnn.onnx")
+export(
+    fitted(small_cnn(1, 28, 10), images, labels, steps=int(sys.argv[2]) if sys.argv[2:] else 1200), images, "cnn.onnx"
+)

@@ -1,4 +1,4 @@
-"""The figures of docs/distillation.md, as one JSON line for each student. Every answer comes through a real server.
+"""The figures of private distillation, as one JSON line for each student. Every answer comes through a real server.
 
     python examples/measure_privacy.py JOB --train train.npz --test test.npz
 
@@ -36,7 +36,7 @@ def measure(setting, model, task, epsilon, seed, beside=None, **settings):
     if given.only and not any(word in setting for word in given.only):
         return
     began = time.process_time()
-    done = fresh_student(model, task, epsilon, seed=seed, **settings)
+    done = fresh_student(model, task, epsilon, seed=seed, steps=given.steps, **settings)
     line = {"setting": setting, "seed": seed, "epsilon": done.epsilon, "teachers": model.teachers.about.teachers}
     line |= {"rows": done.rows, "accuracy": done.accuracy.overall, "cpu_seconds": round(time.process_time() - began)}
     if beside:
@@ -50,7 +50,7 @@ def measure(setting, model, task, epsilon, seed, beside=None, **settings):
 
 def labels(train, test, seed):
     """10,000 public images with 100 labels."""
-    task = Task.of(train, test, 10_000, 100, seed)
+    task = Task.of(train, test, given.public, 100, seed)
     for epsilon, teachers in K.items():
         with local_teachers(task, seed, teachers=teachers) as (model, _):
             measure(f"ensemble {epsilon}", model, task, epsilon, seed)
@@ -60,7 +60,7 @@ def labels(train, test, seed):
 
 def single(train, test, seed):
     """The same task with one teacher: trained as usual, and by DP-SGD."""
-    task = Task.of(train, test, 10_000, 100, seed)
+    task = Task.of(train, test, given.public, 100, seed)
     with local_teachers(task, seed, teachers=1) as (model, _):
         measure("one teacher 8", model, task, 8, seed, method=forced(1, 8, 10))
     with local_teachers(task, seed, dp_sgd_epsilon=2) as (model, _):
@@ -69,7 +69,7 @@ def single(train, test, seed):
 
 def methods(train, test, seed):
     """The same task at ε = 8, by RONA's schedule and with other choices than the default's."""
-    task = Task.of(train, test, 10_000, 100, seed)
+    task = Task.of(train, test, given.public, 100, seed)
     with local_teachers(task, seed, teachers=K[8]) as (model, made):
         for epsilon in (0, 8):
             measure(f"rona {epsilon}", model, task, epsilon, seed, method=Rona(), auxiliary=made.auxiliary)
@@ -81,7 +81,7 @@ def methods(train, test, seed):
 def unseen(train, test, seed):
     """No public image, with a label or without, is a 6 or a 9."""
     hidden = (train[1] == 6) | (train[1] == 9)
-    task = Task.of([part[~hidden] for part in train], test, 10_000, 100, seed)
+    task = Task.of([part[~hidden] for part in train], test, given.public, 100, seed)
     sensitive = tuple(torch.cat([ours, part[hidden]]) for ours, part in zip(task.sensitive, train, strict=True))
     task = replace(task, sensitive=sensitive)
     with local_teachers(task, seed, teachers=K[8]) as (model, _):
@@ -111,7 +111,10 @@ def cifar(train, test, seed):
     """10,000 public images with 1,000 labels. Each teacher fine-tunes a hidden layer and a head on ResNet-18."""
     from resnet18_trunk import trunk
 
-    task, shared = Task.of(train, test, 10_000, 1000, seed), Remembered(trunk(64), train[0], given.cache)
+    task, shared = (
+        Task.of(train, test, given.public, given.public // 10, seed),
+        Remembered(trunk(64), train[0], given.cache),
+    )
     with local_teachers(task, seed, teachers=250, trunk=shared, architecture="mlp") as (model, made):
         measure("no teacher", model, task, 0, seed)
         measure("ensemble 8", model, task, 8, seed, beside=made, method=Propagate(rows=4000))
@@ -130,6 +133,8 @@ if __name__ == "__main__":
     parser.add_argument("--test", nargs="+", help="without it, the last 5,000 training rows are scored, for tuning")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--cache", type=Path, default=Path("cifar-64.safetensors"), help="for ResNet-18's features")
+    parser.add_argument("--public", type=int, default=10_000, help="the training rows that are public")
+    parser.add_argument("--steps", type=int, help="of each student, for a quick trial")
     parser.add_argument("--only", nargs="+", help="train only the students whose setting has one of these words")
     given = parser.parse_args()
     x, y = images(given.train)

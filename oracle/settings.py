@@ -54,7 +54,7 @@ class TlsSettings(_Strict):
 
 
 class ModelSettings(_Strict):
-    """docs/hosting.md explains each."""
+    """docs/reference/settings.md explains each."""
 
     file: Path
     tunable: Annotated[tuple[str, ...], _OneOrMore] = ()
@@ -95,7 +95,7 @@ class PrivateLimitSettings(_Strict):
 
 
 class PrivateSettings(_Strict):
-    """docs/teachers.md explains each."""
+    """docs/reference/settings.md explains each."""
 
     manifest: Path
     answers: Annotated[tuple[Kind, ...], _OneOrMore, Field(min_length=1)] = KINDS

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from hypothesis import settings
-from support import small_cnn
+from support import example, small_cnn
 
 from zoracle.cli.main import main
 from zoracle.client import connect, export
@@ -62,6 +62,13 @@ def model(server):
 def batch():
     generator = torch.Generator().manual_seed(1)
     return torch.rand(12, 1, 8, 8, generator=generator), torch.randint(10, (12,), generator=generator)
+
+
+@pytest.fixture(scope="session")
+def samples(tmp_path_factory):
+    """A folder of the files that the docs use."""
+    example("digits.py", folder := tmp_path_factory.mktemp("samples"))
+    return folder
 
 
 @pytest.fixture

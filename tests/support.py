@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -80,6 +82,12 @@ def coordinate_moves(net, coordinates, mu):
 
 def relative_error(found, exact):
     return float((found.double() - exact).norm() / exact.norm())
+
+
+def example(name, *arguments):
+    """Run a script of examples/ in this process, and give its globals."""
+    with mock.patch.object(sys, "argv", [name, *map(str, arguments)]), torch.random.fork_rng([]):
+        return runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
 
 
 def run_zoracle(*arguments, **options):

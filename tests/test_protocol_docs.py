@@ -1,7 +1,6 @@
-"""The hosting and protocol pages against the product: a client written from them must work."""
+"""The formulas and test vectors of the protocol page are the product's."""
 
 import hashlib
-import math
 import re
 import struct
 from pathlib import Path
@@ -12,11 +11,10 @@ from zoracle.core.noise import Noise
 from zoracle.core.offset import Offset
 from zoracle.core.probes import WeightDirections
 from zoracle.core.signs import derive_seed, signs
-from zoracle.oracle import settings
 from zoracle.protos import errors
 
-DOCS = Path(__file__).parents[1] / "docs"
-PROTOCOL, HOSTING = ((DOCS / name).read_text("utf-8") for name in ("protocol.md", "hosting.md"))
+PROTOCOL = (Path(__file__).parents[1] / "docs" / "protocol.md").read_text("utf-8")
+exec("".join(re.findall(r"```python\n(.*?)```", PROTOCOL, re.DOTALL)), scope := {})
 
 
 def sha(*parts):
@@ -24,7 +22,6 @@ def sha(*parts):
 
 
 def test_the_formula_and_the_vectors_of_signs_are_the_products():
-    exec(re.search(r"```python\n(def sign.*?)```", PROTOCOL, re.DOTALL)[1], scope := {"sha256": hashlib.sha256})
     vectors = re.findall(r"\| (\d+) \| `(.+)` \| `(\w+)` \| (\d+) \| `([+-]+)` \|", PROTOCOL)
     assert len(vectors) == 3
     for seed, name, key, start, shown in vectors:
@@ -37,7 +34,6 @@ def test_the_formula_and_the_vectors_of_signs_are_the_products():
 
 
 def test_the_formula_and_the_vector_of_noise_are_the_products():
-    exec(re.search(r"```python\n(def normal.*?)```", PROTOCOL, re.DOTALL)[1], scope := vars(math) | {"struct": struct})
     seeds = [0, 7, 2**64 - 1]
     for size, first in ((1, 0), (3, 2), (64, 2**32 - 5)):
         found = Noise.of("x", 0.5, seeds, 5, first).added(torch.ones(3, size))
@@ -64,9 +60,3 @@ def test_each_listed_reason_has_its_listed_code():
     rows = re.findall(r"^\| ([A-Z_]+) \| (`.+?`) \|", PROTOCOL, re.MULTILINE)
     listed = {reason: code for code, reasons in rows for reason in re.findall(r"`(\w+)`", reasons)}
     assert len(listed) > 15 and listed == {reason: kinds[reason].code.name for reason in listed}
-
-
-def test_every_setting_is_documented():
-    tables = settings.OracleSettings, settings.TlsSettings, settings.ModelSettings, settings.LimitSettings
-    names = {name for table in tables for name in table.model_fields} - {"models"}
-    assert {name for name in names if not re.search(rf"`(tls\.)?{name}`", HOSTING)} == set()

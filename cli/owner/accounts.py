@@ -23,10 +23,12 @@ Config = Annotated[Path, typer.Argument(metavar="oracle.toml", exists=True, dir_
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The key's name, such as a client's.", show_default=False)]
 Models = Annotated[list[str] | None, typer.Option("--model", help="Needed if there are several. Repeatable.")]
 Budget = Annotated[int | None, counted("Evaluations, for each model.")]
-Per = Annotated[Literal["day", "week", "month"] | None, typer.Option(help="Renew the budget each period, in UTC.")]
+Per = Annotated[Literal["day", "week", "month"] | None, typer.Option(help="Renew it each day, week or month.")]
 Unlimited = Annotated[bool, typer.Option("--unlimited", help="In place of --budget.")]
 LedgerAt = Annotated[str | None, typer.Option("--ledger", help="In place of the one that the settings name.")]
-Day = Annotated[datetime.datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="In UTC.")]
+Day = Annotated[
+    datetime.datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="A day, in UTC.")
+]
 _PERMISSIONS = "Any of labels, losses, outputs, tuning, weights and private, separated by commas."
 
 
@@ -73,7 +75,7 @@ def rotate(
     ledger: LedgerAt = None,
     as_json: Json = False,
 ) -> None:
-    """Print a new secret for a key, which keeps its permissions, budgets and usage."""
+    """Print a new secret for a key, which keeps its permissions, budgets and usage. It undoes a revocation."""
     with _opened(config, ledger) as (store, _):
         _secret(name, store.rotate(name, overlap), as_json)
 

@@ -31,7 +31,7 @@ _READERS = {".npz": read_npz, ".npy": read_npy, ".csv": read_csv, ".tsv": read_c
 
 
 def as_rows(data: Data, description: Description, options: DataOptions | None = None) -> Rows:
-    """Data as rows for the model that is described. docs/data.md lists the forms."""
+    """Data as rows for the model that is described. docs/reference/data.md lists the forms."""
     options = options or DataOptions()
     if isinstance(data, Rows):
         return data

@@ -62,7 +62,7 @@ def distill(
     under ~/.local/state/zoracle. The same data, epsilon and method use them again for free, with any student or seed.
 
     `auxiliary` is the owner's auxiliary.onnx, for RONA and for hints. `trunk` is a public, frozen module whose features
-    spread labels over the pool. `flip` says whether a mirror image keeps its class. docs/distillation.md has the rest.
+    spread labels over the pool. `flip` says whether a mirror image keeps its class. See docs/privacy.md.
     """
     teachers, method = model.teachers, named_method(method) if isinstance(method, str) else method
     about, classes = teachers.about, teachers.description.classes

@@ -91,7 +91,7 @@ def train_teachers(
 
     `subjects` says whose each sensitive row is. `classes` is their number or their names: the list is public, so it is
     never taken from sensitive data. With `dp_sgd_epsilon`, one teacher is trained by DP-SGD, and the data set is
-    charged that at once. docs/teachers.md explains the rest.
+    charged that at once. docs/privacy.md explains the rest.
     """
     began, tell, names = time.monotonic(), Reporter(progress), names_of(classes)
     whole = mu_of(data_set.epsilon, data_set.delta)

@@ -143,6 +143,6 @@ class Server:
 def serve(source: PathLike, **options: Any) -> Server:
     """Serve an ONNX file or an `oracle.toml`, and return once ready; by default on a free loopback port.
 
-    `options` are the settings in docs/hosting.md, such as `tunable="head.*"` and `budget=10**7`.
+    `options` are the settings in docs/reference/settings.md, such as `tunable="head.*"` and `budget=10**7`.
     """
     return Server(source, options)

@@ -1,4 +1,4 @@
-"""What only the owner does: making a data set's budget, bringing teachers, and comparing a student with them."""
+"""What only the owner does: making a data set's budget, bringing teachers, and asking them without noise."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -28,6 +28,7 @@ def create_data_set(name: str, ledger: PathLike, *, epsilon: float, delta: float
 
 
 def open_data_set(name: str, ledger: PathLike) -> StoredDataSet:
+    """A data set that was made earlier, to train or bring teachers under."""
     with Database(str(ledger), create=False) as database:
         return DataSets(database).named(name)
 

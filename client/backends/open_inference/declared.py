@@ -16,7 +16,7 @@ _UNNAMED = "input-0"
 
 
 class Declared(TypedDict, total=False):
-    """What a stock server may not say. docs/other-servers.md explains each."""
+    """What a stock server may not say. docs/reference/other-servers.md explains each."""
 
     input_shape: Shape | Mapping[str, Shape] | None
     input_dtype: str | Mapping[str, str] | None

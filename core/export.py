@@ -75,6 +75,7 @@ def to_onnx(
                 node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
                 node.resize_outputs(3)
     _name_tied_weights(module, model.graph)
+    settle_casts(model.graph)
     # The exporter's metadata holds Python stack traces, and with them the paths of the owner's machine.
     common.ClearMetadataAndDocStringPass()(model)
     common.NameFixPass()(model)
@@ -91,6 +92,20 @@ def save(model: "ir.Model", path: PathLike) -> None:
         return
     with replacing(path) as partial:
         ir.save(ir.external_data.load_to_model(model), partial, "protobuf")
+
+
+def settle_casts(graph: "ir.Graph") -> None:
+    """Turn each CastLike of a known type into a Cast.
+
+    torch gives a convolution without a bias one of zeros, cast like its input. ONNX Runtime takes that for data, and
+    so neither folds the batch norm after it nor uses its fast layout.
+    """
+    import onnx_ir as ir
+
+    for node in graph:
+        if node.op_type == "CastLike" and not node.domain and (like := node.inputs[1]) is not None and like.dtype:
+            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", like.dtype)
+            node.resize_inputs(1)
 
 
 def _track_statistics(module: nn.Module) -> set[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from ...core.export import settle_casts
 from ...core.losses import Head
 from ...core.trial import Trial
 from ...protos.errors import BadModel
@@ -46,6 +47,7 @@ def prepare(settings: ModelSettings) -> Prepared:
             value.shape = None
     if widen(model):
         notes.append("its 16-bit floats are computed in float32")
+    settle_casts(model.graph)
     trial, session = find_trial(model, settings.input_shapes)
     rows, version = trial.fixed_rows, _version(digest, settings)
     freed = free_batch(model, trial, session) if rows else None

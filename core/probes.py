@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .chunks import at_once
 from .signs import signs
-
-_VALUES_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class WeightDirections:
     def combined(self, sizes: Sequence[float], name: str, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         """Σ sizes[i] · direction i, for the named tensor."""
         count = self.freedom(shape)
-        total, some = torch.zeros(count, dtype=torch.float32, device=device), max(1, _VALUES_AT_ONCE // count)
+        total, some = torch.zeros(count, dtype=torch.float32, device=device), at_once(count)
         for start in range(0, len(self), some):
             part = signs(self.seeds[start : start + some], name, count, device=device)
             total.addmv_(part.T, total.new_tensor(sizes[start : start + some]))

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,8 +12,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 from ..core.plugin import summed
 from ..core.query import Answer
 from ..protos.errors import TooLarge
-from .engine import Group, Tensors, groups
-from .planning import Chunk, Plan
+from .engine import Group, Tensors, stacks
+from .planning import Chunk, Plan, audited
 
 _OUT_OF_MEMORY = re.compile("out of memory|(can't|failed to) allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
@@ -35,6 +35,7 @@ class _Answering:
         self._plan, self._query, self._offset = plan, plan.query, offset
         self._sums = None if plan.query.per_row else torch.zeros(plan.query.differences_shape, dtype=torch.float64)
         self._most_rows, self._most_probes = plan.chunk, sys.maxsize
+        self._unaudited = True
 
     def blocks(self) -> Iterator[Answer]:
         query, prepared = self._query, self._plan.model.prepared
@@ -65,19 +66,23 @@ class _Answering:
 
     def _rows(self, rest: "_Rest") -> Iterator[Answer]:
         """Keeps `rest` up to date, for it to be taken up again after an error."""
-        query, first, rest.stack = self._query, 0, 0
+        rest.stack = 0
+        if self._unaudited:
+            self._plan, self._unaudited = audited(self._plan, self._offset), False
         chunk = Chunk(self._plan, self._offset, rest.first_row, rest.rows)
         unprobed, rest.unprobed = chunk.unprobed() if rest.unprobed else Answer(), False
         yield unprobed
-        for group in groups(query.probes, rest.first_row) if query.probes is not None else ():
-            if (left := first + group.count - rest.probe) > 0:
-                group = _by_real_names(group, self._plan.model.real_names)
-                stack = math.ceil(left / math.ceil(left / min(chunk.run.stack(group), self._most_probes)))
-                for start in range(rest.probe - first, group.count, stack):
-                    rest.stack = min(stack, group.count - start)
-                    yield self._block(chunk.differences(group, slice(start, start + rest.stack)), rest)
-                    rest.probe += rest.stack
-            first += group.count
+        for stack in stacks(self._groups_left(rest), lambda group: min(chunk.run.stack(group), self._most_probes)):
+            rest.stack = sum(group.count for group in stack)
+            yield self._block(chunk.differences(stack), rest)
+            rest.probe += rest.stack
+
+    def _groups_left(self, rest: "_Rest") -> Iterator[Group]:
+        done = rest.probe
+        for group in self._plan.groups(rest.first_row):
+            if group.count > done:
+                yield group.part(done, group.count)
+            done = max(0, done - group.count)
 
     def _block(self, differences: torch.Tensor, rest: "_Rest") -> Answer:
         if self._sums is None:
@@ -101,12 +106,3 @@ class _Rest:
 def _is_out_of_memory(error: Exception) -> bool:
     """Only torch's GPU allocator has an exception of its own."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
-
-
-def _by_real_names(group: Group, real: Mapping[str, str]) -> Group:
-    """Seeded signs stay keyed by the name that the caller knows."""
-    if not real:
-        return group
-    shown, vectors = {real.get(name, name): name for name in group.names}, group.vectors
-    renamed = None if vectors is None else lambda some, name, x: vectors(some, shown[name], x)
-    return replace(group, names=tuple(shown), vectors=renamed)

@@ -1,7 +1,8 @@
 """What the two engines have in common: how they are asked, and the hardware that they share."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -13,15 +14,31 @@ Tensors = Mapping[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Group:
-    """Probes that move the same tensors, and so take the same way through the graph.
+    """Probes that move the same tensors, and so take the same way through the graph: `count` of them, from `first`.
 
-    Either `coordinates` holds flat indices into the one tensor, or `vectors` gives [probes, *shape] for each tensor.
+    Either `indices` holds flat indices into the one tensor, or `source` gives [probes, *shape] for each tensor.
     """
 
     names: tuple[str, ...]
     count: int
-    coordinates: torch.Tensor | None = None
-    vectors: Callable[[slice, str, torch.Tensor], torch.Tensor] | None = None
+    indices: torch.Tensor | None = None
+    source: Callable[[slice, str, torch.Tensor], torch.Tensor] | None = None
+    first: int = 0
+
+    def part(self, start: int, stop: int) -> "Group":
+        return replace(self, first=self.first + start, count=min(stop, self.count) - start)
+
+    @property
+    def coordinates(self) -> torch.Tensor | None:
+        return None if self.indices is None else self.indices[self.first : self.first + self.count]
+
+    def vectors(self, name: str, like: torch.Tensor) -> torch.Tensor:
+        assert self.source is not None
+        return self.source(slice(self.first, self.first + self.count), name, like)
+
+
+# Probes that are run at once. Only coordinates make several groups.
+Stack = Sequence[Group]
 
 
 @dataclass(frozen=True)
@@ -42,10 +59,10 @@ class Pass(Protocol):
     def output(self) -> torch.Tensor: ...
 
     def stack(self, group: Group) -> int:
-        """How many of the group's probes to run at once."""
+        """The most probes in a stack that has some of this group's."""
 
-    def differences(self, group: Group, probes: slice, mu: float, scorer: Scorer) -> torch.Tensor:
-        """Score one stack of probes, of size `mu`, which may be negative."""
+    def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
+        """Score probes of size `mu`, which may be negative."""
 
 
 class Engine(Protocol):
@@ -64,13 +81,36 @@ def groups(probes: Probes, first_row: int) -> Iterator[Group]:
     """A query's probes in order, for its rows from `first_row`."""
     if isinstance(probes, WeightCoordinates):
         for name, indices in probes.indices.items():
-            yield Group((name,), len(indices), coordinates=indices)
+            yield Group((name,), len(indices), indices=indices)
     elif isinstance(probes, WeightDirections):
         names = tuple(probes.scales)
-        yield Group(names, len(probes), vectors=lambda some, name, x: probes.vectors(some, name, x.shape, x.device))
+        yield Group(names, len(probes), source=lambda some, name, x: probes.vectors(some, name, x.shape, x.device))
     else:
         yield Group(
             (probes.input,),
             len(probes),
-            vectors=lambda some, _, x: probes.vectors(some, x, first_row).expand(-1, *x.shape),
+            source=lambda some, _, x: probes.vectors(some, x, first_row).expand(-1, *x.shape),
         )
+
+
+def evenly(count: int, most: int) -> Iterator[slice]:
+    """The fewest slices of at most `most`, all of about one size."""
+    size = math.ceil(count / math.ceil(count / most))
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+def stacks(groups: Iterable[Group], most: Callable[[Group], int]) -> Iterator[Stack]:
+    """In order. Small groups share a stack, and a large one is cut evenly."""
+    stack: list[Group] = []
+    room = 0
+    for group in groups:
+        own = most(group)
+        for some in evenly(group.count, own):
+            part = group.part(some.start, some.stop)
+            room = min(room, own - sum(other.count for other in stack))
+            if part.count > room:
+                yield from [stack] if stack else ()
+                stack, room = [], own
+            stack.append(part)
+            room -= part.count
+    yield from [stack] if stack else ()

@@ -17,9 +17,9 @@ from ..core.devices import chosen_device
 T = TypeVar("T")
 
 # Beyond these a larger stack is no faster: on a CPU it leaves the cache, and a GPU is already full.
-_CPU_TENSOR_BYTES = 8 << 20
+_CPU_TENSOR_BYTES = 16 << 20
 _DEFAULT_MEMORY = 6 << 30
-_LARGEST_STACK = 1024
+_AMPLE_STACK, _LARGEST_STACK = 8, 1024
 # Unfused rules keep about this many float32 tensors alive beside the largest one.
 _TEMPORARIES = 7
 
@@ -45,22 +45,30 @@ class Hardware:
             return torch.float16
         return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
-    def stack(self, largest: int, besides: int = 0) -> int:
-        """How many probes to run at once, when each has tensors of up to `largest` values, and keeps `besides` more."""
+    def stack(self, largest: int, besides: int = 0, rounds: int = 1) -> int:
+        """How many probes to run at once, when each has tensors of up to `largest` values, and keeps `besides` more.
+
+        They must fit the memory together, and a CPU's cache in so many `rounds`.
+        """
         fitting = self.memory * 3 // 4 // (4 * (largest * (1 + _TEMPORARIES) + besides))
         if self.device.type == "cpu":
-            fitting = min(fitting, _CPU_TENSOR_BYTES // (4 * largest))
+            fitting = min(fitting, rounds * max(1, _CPU_TENSOR_BYTES // (4 * largest)))
         return max(1, min(fitting, _LARGEST_STACK))
 
     def rows_that_fit(self, largest: int, kept: int) -> int:
         """The most rows in one pass, when each has tensors of up to `largest` values and keeps `kept` for probes."""
         return self.memory // (4 * (largest * (1 + _TEMPORARIES) + kept))
 
-    def rows(self, largest: int, kept: int) -> int:
-        """How many independent rows to run at once, leaving room for a stack."""
+    def rows(self, largest: int, kept: int, probes: int, besides: int) -> int:
+        """How many independent rows to run at once, leaving room for a stack.
+
+        So many `probes` can share their products, and each makes `besides` more values anew for every chunk of rows.
+        """
         fitting = self.rows_that_fit(largest, kept) // 4
         if self.device.type == "cpu":
-            fitting = min(fitting, max(4, _CPU_TENSOR_BYTES // (4 * largest)))
+            # A stack reads the base values once, so few rows under many probes beat many rows under one.
+            stack = 1 << min(max(1, probes), _AMPLE_STACK).bit_length() - 1
+            fitting = min(fitting, max(_CPU_TENSOR_BYTES // 4, besides) // (largest * stack))
         return max(1, fitting)
 
     def compute(self, work: Callable[[], T]) -> T:

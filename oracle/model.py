@@ -33,6 +33,8 @@ T = TypeVar("T")
 class Model:
     """Plain losses and labels come from `general`; probes go to `difference` where there is one.
 
+    With `may_subtract`, some go to `general` all the same: see subtracting.py.
+
     `description` is all that any caller may get. It uses aliases, which `real_names` turns into the graph's names.
     """
 
@@ -41,6 +43,7 @@ class Model:
     losses: Mapping[str, Loss]
     general: GeneralEngine
     difference: DifferenceEngine | None
+    may_subtract: bool
     offsets: OffsetCache
     notes: tuple[str, ...]
     real_names: Mapping[str, str]
@@ -127,7 +130,10 @@ def load(name: str, settings: ModelSettings) -> Model:
     description = _smoothed(description, settings)
     offsets = OffsetCache(description, (difference or general).hardware)
     real_names = mounting.real_names(settings.aliases)
-    return Model(description, prepared, losses, general, difference, offsets, tuple(notes), real_names, mounts)
+    # In 16 bits, the difference path's products are faster than a plain pass's.
+    may_subtract = settings.path == settings.precision == "auto" and hardware.fast_dtype == torch.float32
+    engines = general, difference, may_subtract
+    return Model(description, prepared, losses, *engines, offsets, tuple(notes), real_names, mounts)
 
 
 def _smoothed(description: Description, settings: ModelSettings) -> Description:

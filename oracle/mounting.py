@@ -10,7 +10,7 @@ import torch
 from ..core.front_end import FrontEnd, mixes_rows
 from ..core.plugin import Plugin, summed
 from ..protos.errors import BadFile, BadModel, VersionMismatch, ZoracleError
-from .engine import Group, Scorer, Tensors
+from .engine import Group, Scorer, Stack, Tensors
 from .general import GeneralEngine
 from .loading import tunable
 from .loading.prepare import Prepared
@@ -122,11 +122,11 @@ class FrontedPass:
     def stack(self, group: Group) -> int:
         return 1
 
-    def differences(self, group: Group, probes: slice, mu: float, scorer: Scorer) -> torch.Tensor:
-        assert group.vectors is not None
+    def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
+        (group,) = stack
         (name,) = group.names
         x = self._inputs[name]
-        moved = [{**self._inputs, name: x.add(vector, alpha=mu)} for vector in group.vectors(probes, name, x)]
+        moved = [{**self._inputs, name: x.add(vector, alpha=mu)} for vector in group.vectors(name, x)]
         return scorer.differences(torch.stack([self._run(inputs) for inputs in moved]))
 
     def _run(self, inputs: Tensors) -> torch.Tensor:

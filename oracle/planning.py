@@ -2,31 +2,49 @@
 
 import functools
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from ..core import losses
 from ..core.offset import with_scales
-from ..core.probes import InputProbes, WeightDirections
+from ..core.probes import InputProbes, Probes, WeightCoordinates, WeightDirections
 from ..core.query import Answer, Query
 from ..protos.errors import TooLarge, WrongShape
+from . import subtracting
 from .difference import DifferenceEngine
-from .engine import Group, Pass, Scorer, Tensors
+from .engine import Group, Pass, Scorer, Stack, Tensors, groups
 from .general import GeneralEngine
 from .model import Model
 from .mounting import FrontedPass, Mount
 
 _MOST_ROWS = 16_384
+# An audit runs on one row, or on a few where rows mix. For each, it takes so many evaluations to win its cost back.
+_MIXED_ROWS, _WORTH_DIRECTIONS, _WORTH_INPUTS = 4, 12, 48
 
 
 @dataclass(frozen=True)
 class Plan:
+    """With a `rounding`, the probes are first tried as plain passes."""
+
     model: Model
     query: Query
     engine: DifferenceEngine | GeneralEngine
     chunk: int
     mount: Mount
+    rounding: float | None = None
+
+    def groups(self, first_row: int) -> Iterator[Group]:
+        """The probes by the graph's own names. Seeded signs stay keyed by the name that the caller knows."""
+        for group in groups(self.query.probes, first_row) if self.query.probes is not None else ():
+            yield _renamed(group, self.model.real_names) if self.model.real_names else group
+
+
+def _renamed(group: Group, real: Mapping[str, str]) -> Group:
+    shown, source = {real.get(name, name): name for name in group.names}, group.source
+    renamed = None if source is None else lambda some, name, x: source(some, shown[name], x)
+    return replace(group, names=tuple(shown), source=renamed)
 
 
 def plan(model: Model, query: Query, mount: Mount | None = None) -> Plan:
@@ -48,10 +66,33 @@ def plan(model: Model, query: Query, mount: Mount | None = None) -> Plan:
         most = f"send at most {1 << fitting.bit_length() - 1:,} rows" if fitting else "send smaller rows"
         why = "the model's rows depend on one another, and this many" if fitting else "rows of this size"
         raise TooLarge(f"{why} do not fit in the oracle's memory; {most}")
-    chunk = min(engine.hardware.rows(*sizes), _MOST_ROWS) if facts.independent_rows else query.rows
+    best = engine.hardware.rows(*sizes, *_sharing(model, query.probes))
+    chunk = min(best, _MOST_ROWS) if facts.independent_rows else query.rows
     rows = query.rows * max(query.draws, query.label_draws)
     # Chunks of about one size need fewer compiled kernels than full ones and a remainder.
     return Plan(model, query, engine, fixed or math.ceil(rows / math.ceil(rows / chunk)), mount)
+
+
+def _sharing(model: Model, probes: Probes | None) -> tuple[int, int]:
+    """How many probes of a group can share their products, and the values that each makes anew for every chunk."""
+    if isinstance(probes, WeightDirections):
+        return 1, sum(model.description.tunable[name].size for name in probes.scales)
+    return 1 if probes is None else len(probes) // max(1, sum(group.count > 0 for group in groups(probes, 0))), 0
+
+
+def audited(plan: Plan, offset: Tensors) -> Plan:
+    """The plan with plain passes, if they would be faster by more than their audit takes, and if they pass it."""
+    model, query, probes = plan.model, plan.query, plan.query.probes
+    if not model.may_subtract or plan.engine is not model.difference or model.prepared.trial.fixed_rows:
+        return plan
+    if probes is None or isinstance(probes, WeightCoordinates):
+        return plan
+    rows = 1 if model.prepared.survey.independent_rows else min(query.rows, _MIXED_ROWS)
+    if query.evaluations < rows * (_WORTH_DIRECTIONS if isinstance(probes, WeightDirections) else _WORTH_INPUTS):
+        return plan
+    inputs = plan.mount.fronted({name: x[:rows] for name, x in query.inputs.items()})
+    found = subtracting.rounding((model.general, plan.engine), inputs, offset, probes, next(plan.groups(0)), query.mu)
+    return replace(plan, rounding=found)
 
 
 def probes_front_ends(query: Query, mount: Mount) -> bool:
@@ -72,8 +113,12 @@ class Chunk:
         inputs = {name: x[taken].to(device) for name, x in query.inputs.items()}
         if probes_front_ends(query, plan.mount):
             self.run: Pass = FrontedPass(plan.model.general, plan.mount, inputs, offset)
-        else:
+        elif plan.rounding is None:
             self.run = plan.engine.run(plan.mount.fronted(inputs), offset, query.probes)
+        else:
+            given = plan.mount.fronted(inputs), offset, query.probes
+            exact = functools.partial(plan.engine.run, *given)
+            self.run = subtracting.Subtracted(plan.model.general.run(*given), exact, plan.rounding)
         self._output = self.run.output[: self._rows]
         if query.targets is not None:
             targets = query.targets[first_row : first_row + self._rows].to(device)
@@ -89,12 +134,12 @@ class Chunk:
             first_row=self._first_row,
         )
 
-    def differences(self, group: Group, probes: slice) -> torch.Tensor:
+    def differences(self, stack: Stack) -> torch.Tensor:
         """float64 [probes, sides, rows], or their sums over the rows."""
         query = self._query
         scorer = Scorer(self._score, (query.loss, query.per_row))
         sides = (query.mu, -query.mu) if query.central else (query.mu,)
-        return torch.stack([self.run.differences(group, probes, mu, scorer) for mu in sides], 1).cpu()
+        return torch.stack([self.run.differences(stack, mu, scorer) for mu in sides], 1).cpu()
 
     def _score(self, probed: torch.Tensor) -> torch.Tensor:
         differences = self._loss(probed[:, : self._rows]) - self._losses

@@ -33,7 +33,7 @@ def stacks(monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(planning.Chunk, "differences", slowly)
-    monkeypatch.setattr(Hardware, "stack", lambda *_: 1)
+    monkeypatch.setattr(Hardware, "stack", lambda *_, **__: 1)
     return done
 
 
@@ -135,11 +135,11 @@ def test_out_of_memory_shrinks_the_stack_and_then_the_rows(net, net_file, batch,
             raise next(failures)
         start(chunk, plan, offset, first_row, rows)
 
-    def small_differences(chunk, group, probes):
+    def small_differences(chunk, stack):
         # The first tensor always fits, so that some of the answer has gone out before a failure.
-        if group.names != ("6.bias",) and len(chunk.run.output) * (probes.stop - probes.start) > most_values:
+        if len(chunk.run.output) * sum(group.count for group in stack if group.names != ("6.bias",)) > most_values:
             raise next(failures)
-        return differences(chunk, group, probes)
+        return differences(chunk, stack)
 
     coordinates = {"6.bias": range(3), "0.weight": range(11), "0.bias": [], "3.bias": range(6)}
     with served(net_file, tunable="*", precision="float32") as model, pytest.MonkeyPatch.context() as patch:

@@ -177,7 +177,8 @@ def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
         serve_process(*arguments, env=environment, stderr=log) as (_, address),
         connect(address) as model,
     ):
-        assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("mlp", False, folder, 5e-3)) < 1e-3
+        for _ in range(2):  # a kernel's first run is eager
+            assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("mlp", False, folder, 5e-3)) < 1e-3
     assert (tmp_path / "log").read_text().count("running without torch.compile") == 1
 
 

@@ -1,22 +1,29 @@
 """The driver: one base pass, and then stacks of probes through the rules."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection, Hashable
 
 import torch
 
-from ...core.probes import Probes
-from ..engine import Engine, Group, Pass, Scorer, Tensors
+from ...core.probes import InputProbes, Probes
+from ..engine import Engine, Group, Pass, Scorer, Stack, Tensors
 from ..hardware import Hardware
 from . import base
-from .change import Change, widened
-from .kernels import Compile, Kernels, rule_for
+from .change import Change
+from .kernels import Compile, Kernels
 from .precision import Precision
 from .program import Program, Unsupported
-from .route import route
+from .route import Segment, route
+from .rules import rule_for
+from .simplifying import one_token, pooled_first
+from .walking import Party, starts, walk
 
 _LARGEST_JUMP = 1e3
+# A stack of coordinates starts as one, and goes through its wide layers in about so many parties.
+_ROUNDS = 8
 
 
 class DifferenceEngine:
@@ -31,24 +38,26 @@ class DifferenceEngine:
     ) -> None:
         """`trial` is any batch: it shows which values are floats. `general` answers what the rules cannot."""
         self._general = general
-        self.program, self.hardware, self.device = program, hardware, hardware.device
+        self.hardware, self.device = hardware, hardware.device
         self.precision, self.kernels = Precision(carry), Kernels(compile)
+        self.program = program = pooled_first(one_token(program, base.run(program, trial, {}, {}).values))
         self.route = functools.lru_cache(4096)(functools.partial(route, program))
 
         values = base.run(program, trial, {}, {}).values
         if any(value.is_floating_point() and value.dtype != torch.float32 for value in values.values()):
             raise NotImplementedError("it computes in another float type than float32")
-        nodes = program.moved_by([*program.tunable, *(name for name, x in trial.items() if x.is_floating_point())])
+        inputs = [name for name, x in trial.items() if x.is_floating_point()]
+        nodes = program.moved_by([*program.tunable, *inputs])
         discrete = {node.output for node in nodes if not values[node.output].is_floating_point()}
         switched = [name for node in nodes if node.op == "Where" and node.inputs[0] in discrete for name in node.inputs]
         # D would be the jump over μ, and what it jumped from or to would be lost in its rounding.
         if not all(values[name].float().abs().max() < _LARGEST_JUMP for name in switched):
             raise Unsupported("the data switches values to a huge or infinite one, as a moving mask does")
-        reading = [n for n in nodes if rule_for(n.op, not discrete.isdisjoint((*n.inputs, n.output))).reads_base]
-        kept = {name for node in reading for name in node.inputs}
-        self._done = base.last_uses(program, kept)
+        kept = [_read_by_rules(program, sources, discrete) for sources in (program.tunable, inputs)]
+        self._done_under_weights, self._done_under_inputs = (base.last_uses(program, names) for names in kept)
+        tensors = ({id(values[name]): values[name] for name in names - program.constants.keys()} for names in kept)
         rows = len(next(iter(trial.values())))
-        self.kept_per_row = sum(values[name].numel() for name in kept - program.constants.keys()) // rows
+        self.kept_per_row = max(sum(value.numel() for value in some.values()) for some in tensors) // rows
 
     def run(self, inputs: Tensors, offset: Tensors, probes: Probes | None = None) -> "DifferencePass":
         @functools.cache
@@ -56,72 +65,73 @@ class DifferenceEngine:
             there = ({name: x.to(self._general.device) for name, x in given.items()} for given in (inputs, offset))
             return self._general.run(next(there), next(there), probes)
 
-        return DifferencePass(self, base.run(self.program, inputs, offset, self._done), by_passes)
+        done = self._done_under_inputs if isinstance(probes, InputProbes) else self._done_under_weights
+        return DifferencePass(self, base.run(self.program, inputs, offset, done), by_passes)
+
+
+def _read_by_rules(program: Program, sources: Collection[str], discrete: set[str]) -> set[str]:
+    nodes, read = program.moved_by(sources), set[str]()
+    moving = {*sources, *(node.output for node in nodes)}
+    for node in nodes:
+        rule = rule_for(node.op, not discrete.isdisjoint((*node.inputs, node.output)))
+        read.update(itertools.compress(node.inputs, rule.reads([name in moving for name in node.inputs])))
+    return read
 
 
 class DifferencePass:
     def __init__(self, engine: DifferenceEngine, computed: base.Base, by_passes: Callable[[], Pass]) -> None:
         self._engine, self._base, self._by_passes = engine, computed, by_passes
         self.output = computed.values[engine.program.output]
+        # Of each value, the largest that it or any value after it has. A weight's view keeps it pinned, and is small.
+        values, self._largest = computed.values, dict[str, int]()
+        for node in reversed(engine.program.nodes):
+            own = 1 if node.op == "Transpose" else values[node.output].numel()
+            for name in node.inputs:
+                self._largest[name] = max(own, self._largest.get(node.output, 1), self._largest.get(name, 1))
 
     def stack(self, group: Group) -> int:
-        values = self._base.values
-        # A transpose is a view, and leaves a pinned weight pinned.
-        nodes = [
-            node for segment in self._engine.route(group.names) for node in segment.nodes if node.op != "Transpose"
-        ]
-        largest = max((values[node.output].numel() for node in nodes), default=1)
-        return self._engine.hardware.stack(largest, sum(2 * values[n].numel() for n in group.names if group.vectors))
+        own = sum(2 * self._base.values[name].numel() for name in group.names if group.source)
+        largest = max(self._largest.get(name, 1) for name in group.names)
+        return self._engine.hardware.stack(largest, own, rounds=1 if group.source else _ROUNDS)
 
-    def differences(self, group: Group, probes: slice, mu: float, scorer: Scorer) -> torch.Tensor:
-        def walk(probes: slice, carry: torch.dtype, scale: float, peaks: list[float] | None) -> torch.Tensor:
+    def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
+        def scored(stack: Stack, carry: torch.dtype, scale: float, peaks: torch.Tensor | None) -> torch.Tensor:
             # The rules see only μ·D, so D may be scaled at will if μ makes up for it.
             step = torch.tensor(abs(mu) / scale, dtype=torch.float32, device=self._engine.device)
-            d = self._walk(group, probes, math.copysign(scale, mu), step, carry, peaks)
+            d = self._walk(stack, math.copysign(scale, mu), step, carry, peaks)
             return scorer.differences(self.output.double() + step.double() * d.double())
 
-        kind = (
-            group.names,
-            bool(group.vectors),
-            round(math.log10(abs(mu))),
-            len(self.output).bit_length(),
-            scorer.kind,
-        )
-        found = self._engine.precision.differences(kind, probes, walk)
+        def kind(group: Group) -> Hashable:
+            size = round(math.log10(abs(mu))), len(self.output).bit_length()
+            return group.names, bool(group.source), size, scorer.kind
+
+        found = self._engine.precision.differences(stack, kind, scored)
         if found.isfinite().all() or not self.output.isfinite().all():
             return found
         # A model can pass through an infinity and come back, as 1/(1 + exp(x)) does. A difference cannot.
         here = Scorer(lambda probed: scorer.differences(probed.to(self.output.device)), scorer.kind)
-        return self._by_passes().differences(group, probes, mu, here)
+        return self._by_passes().differences(stack, mu, here)
 
     def _walk(
-        self, group: Group, probes: slice, size: float, mu: torch.Tensor, carry: torch.dtype, peaks: list[float] | None
+        self, stack: Stack, size: float, mu: torch.Tensor, carry: torch.dtype, peaks: torch.Tensor | None
     ) -> torch.Tensor:
-        """The change of the output: [probes, *output]."""
-        engine = self._engine
-        changes, index = self._start(group, probes, size)
-        for segment in engine.route(group.names):
-            entering = [changes[segment.names[place]] for place in segment.entering]
-            leaving = engine.kernels.run(segment, self._base, entering, index, mu, carry, may_compile=peaks is None)
-            changes.update(zip((segment.names[place] for place in segment.leaving), leaving, strict=True))
-            for name in segment.finished:
-                del changes[name]
-            if peaks is not None:
-                peaks.extend(float(change.d.abs().max()) for change in leaving if change.d.is_floating_point())
-        if engine.program.output not in changes:
-            return self.output.new_zeros(probes.stop - probes.start, *self.output.shape)
-        d, pins = changes[engine.program.output]
-        return torch.vmap(lambda one, at: widened(Change(one, pins), self.output.shape, at))(d, index) if pins else d
+        engine, values = self._engine, self._base.values
 
-    def _start(self, group: Group, probes: slice, size: float) -> tuple[dict[str, Change], list[torch.Tensor]]:
-        """The changes of the probed tensors themselves, and for coordinates their index along each axis."""
-        values = self._base.values
-        if group.coordinates is None:
-            assert group.vectors is not None
-            vectors = {name: group.vectors(probes, name, values[name]) for name in group.names}
-            return {name: Change(d if size == 1 else d * size) for name, d in vectors.items()}, []
-        (name,) = group.names
-        shape, flat = values[name].shape, group.coordinates[probes].to(self._engine.device)
-        index = [(flat // math.prod(shape[axis + 1 :]) % length)[:, None] for axis, length in enumerate(shape)]
-        pins = tuple((axis - len(shape), axis) for axis, length in enumerate(shape) if length > 1)
-        return {name: Change(values[name].new_full((len(flat), *[1] * len(shape)), size), pins)}, index
+        def step(party: Party, entering: list[Change]) -> list[Change]:
+            segment = party.way[0]
+            leaving = engine.kernels.run(
+                segment, self._base, entering, party.index, mu, carry, may_compile=peaks is None
+            )
+            for d, _ in leaving:
+                if peaks is not None and d.is_floating_point():
+                    own = d[..., None].abs().amax(list(range(1, d.ndim + 1))).cpu()
+                    peaks[party.places] = torch.maximum(peaks[party.places], own)
+            return leaving
+
+        def most(segment: Segment) -> int:
+            """While only weights enter, the changes are thin."""
+            if not any(segment.names[place] in engine.program.from_data for place in segment.entering):
+                return sys.maxsize
+            return engine.hardware.stack(max(values[node.output].numel() for node in segment.nodes))
+
+        return walk(starts(stack, values, size, engine.route), step, most, engine.program.output, self.output)

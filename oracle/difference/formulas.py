@@ -1,4 +1,8 @@
-"""Exact differences of nonlinear functions: each gives (f(x + μd) − f(x))/μ in a form where nothing cancels."""
+"""Exact differences of nonlinear functions: each gives (f(x + μd) − f(x))/μ in a form where nothing cancels.
+
+Until they are compiled, each operation is a pass over memory. So they work out what they can from x alone, which a
+stack shares; they overwrite d, which is theirs; and they avoid `where`, which takes a CPU 30 times as long as a sum.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +13,17 @@ from .windows import Windows, greatest
 
 Tensor = torch.Tensor
 _MASKED = 1e8
+_SHORT = 0.05  # half a step
 
 
 def relu(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
-    margin = x * (1 / mu)
-    return torch.maximum(d + margin.clamp(max=0), (-margin).clamp(max=0))
+    kink = x * (-1 / mu)
+    return d.clamp_min_(kink).sub_(kink.relu_())
 
 
 def leaky_relu(x: Tensor, d: Tensor, mu: Tensor, alpha: float = 0.01) -> Tensor:
-    return alpha * d + (1 - alpha) * relu(x, d, mu)
+    leak = alpha * d
+    return relu(x, d, mu).mul_(1 - alpha).add_(leak)
 
 
 def absolute(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
@@ -25,14 +31,14 @@ def absolute(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
 
 
 def clip(x: Tensor, d: Tensor, mu: Tensor, low: float, high: float) -> Tensor:
-    inside, scale = x.clamp(low, high), 1 / mu
-    return torch.minimum(torch.maximum(d + (x - inside) * scale, (low - inside) * scale), (high - inside) * scale)
+    least, most = ((end - x).mul_(1 / mu) for end in (low, high))
+    return d.clamp_min_(least).clamp_max_(most).sub_(least.relu_().clamp_max_(most))
 
 
 def maximum(xs: Sequence[Tensor], ds: Sequence[Tensor], mu: Tensor) -> Tensor:
     """Each candidate starts from its gap to the winner."""
-    best = greatest(xs)
-    return greatest([(x - best) * (1 / mu) + d for x, d in zip(xs, ds, strict=True)])
+    best, scale = greatest(xs), 1 / mu
+    return greatest([d + (x - best).mul_(scale) for x, d in zip(xs, ds, strict=True)])
 
 
 def max_pool(x: Tensor, d: Tensor, mu: Tensor, geometry: Windows) -> Tensor:
@@ -44,48 +50,47 @@ def reduce_max(x: Tensor, d: Tensor, mu: Tensor, axes: Sequence[int], keep: bool
 
 
 def sigmoid(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
-    """σ(a) − σ(b) = tanh((a − b)/2) · (σ(a)σ(−b) + σ(−a)σ(b))"""
-    step = mu * d
-    probed = x + step
-    return (step / 2).tanh() / mu * (probed.sigmoid() * (-x).sigmoid() + (-probed).sigmoid() * x.sigmoid())
+    """σ(a) − σ(b) = −σ(a) · σ(−b) · expm1(b − a)"""
+    back = d.mul_(-mu)
+    return _expm1(back).mul_((x - back).sigmoid_()).mul_((-x).sigmoid() / -mu)
 
 
 def tanh(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
-    return 2 * sigmoid(2 * x, 2 * d, mu)
+    return sigmoid(2 * x, d.mul_(2), mu).mul_(2)
 
 
 def erf(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
     """A long step is subtracted. For a short one, this series about the midpoint is exact to float32."""
-    step = mu * d
-    s, m = step.square(), (x + step / 2).square().clamp(max=100)
-    series = 1 + s * ((2 * m - 1) / 12 + s * ((m - 3) * m * 4 + 3) / 480)
-    short = d * (2 / math.sqrt(math.pi)) * (-m).exp() * series
-    return torch.where(s < 0.04, short, ((x + step).erf() - x.erf()) / mu)
+    half = d.mul_(mu / 2)
+    middle = half + x
+    long = (middle + half).erf_().sub_(x.erf())
+    half = half.clamp_min_(-_SHORT).clamp_max_(_SHORT)
+    s, m = half * half, middle.mul_(middle).clamp_max_(60)
+    series = (m * (2 / 3)).sub_(1 / 3).mul_(s).mul_(half).add_(half)
+    short = series.mul_((math.log(4 / math.sqrt(math.pi)) - m).exp_())
+    # From 1 to 0 over the steps where both are exact.
+    is_short = s.mul_(-2 / _SHORT**2).add_(1.5).clamp_min_(0).clamp_max_(1)
+    return torch.lerp(long, short, is_short).mul_(1 / mu)
 
 
 def _expm1(step: Tensor) -> Tensor:
-    """For a step below 1. Compiled for a CPU, torch's own expm1 is exp − 1."""
-    half = (step / 2).tanh()
-    return 2 * half / (1 - half)
-
-
-def _unless_masked(x: Tensor, d: Tensor) -> Tensor:
-    """In the model's own arithmetic, a score that had a huge mask added has lost whatever a probe does to it."""
-    return torch.where(x < -_MASKED, 0, d)
+    """Compiled for a CPU, torch's own is exp − 1. Where it overflows, the engine turns to real passes."""
+    return (step / 2).tanh() * (step.exp() + 1) if torch.compiler.is_compiling() else step.expm1()
 
 
 def _softmax_terms(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """p, the steps μd less a constant, and p·expm1 of those. The constant keeps the terms from overflowing."""
-    log_p = x.log_softmax(axis)
-    p, step = log_p.exp(), mu * _unless_masked(x, d)
-    step = step - ((log_p + step).amax(axis, True) - log_p.amax(axis, True))
-    return p, step, torch.where(step < 1, p * _expm1(step), (log_p + step).exp() - p)
+    """p, the steps μd less their mean under p, and p·expm1 of those. So centred, the terms sum to 0 or more."""
+    p = x.softmax(axis)
+    # In the model's own arithmetic, a row whose scores all had a huge mask added has lost whatever a probe does.
+    step = d.mul_((x.amax(axis, True) > -_MASKED) * mu)
+    step = step.sub_((step * p).sum(axis, True))
+    return p, step, _expm1(step).mul_(p)
 
 
 def softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:
     p, _, terms = _softmax_terms(x, d, mu, axis)
     total = terms.sum(axis, True)
-    return (terms - p * total) / ((1 + total) * mu)
+    return torch.addcmul(terms, p, -total).mul_(1 / ((1 + total) * mu))
 
 
 def log_softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:
@@ -94,19 +99,16 @@ def log_softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:
 
 
 def average(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Over a batch of images, go down each image first: that reads memory in order, and is faster."""
-    return (x.mean(axes[1], True) if len(axes) > 2 else x).mean(axes, True)
+    """Over a batch of images, compiled code is faster if it goes down each image first."""
+    return (x.mean(axes[1], True) if len(axes) > 2 and torch.compiler.is_compiling() else x).mean(axes, True)
 
 
-def standardize(
-    x: Tensor, mean: Tensor, spread: Tensor, d: Tensor, mu: Tensor, axes: tuple[int, ...], epsilon: float
-) -> Tensor:
-    """(x − mean)/spread, where each probe has its own mean and spread over the axes."""
-    centred = x - mean
+def standardize(z: Tensor, spread: Tensor, d: Tensor, mu: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
+    """z = (x − mean)/spread, where each probe has its own mean and spread over the axes."""
     d_mean = average(d, axes)
-    d_variance = average(d * (2 * centred + mu * d), axes) - mu * d_mean.square()
+    d_variance = 2 * spread * average(torch.addcmul(z, d, mu / (2 * spread)).mul_(d), axes) - mu * d_mean.square()
     probed_spread = (spread.square() + mu * d_variance).clamp(min=epsilon).sqrt()
     # Stacked, the compiler works these out once. Otherwise it would repeat the root and the divisions for each value.
-    terms = torch.stack([d_mean, d_variance / (spread * (spread + probed_spread)), 1 / probed_spread])
+    terms = torch.stack([-d_mean, -d_variance / (spread + probed_spread), 1 / probed_spread])
     shift, slope, gain = terms.unbind()
-    return (d - shift - centred * slope) * gain
+    return torch.addcmul(d, z, slope).add_(shift).mul_(gain)

@@ -38,9 +38,9 @@ def _affine(add: Builder, x: str, scale: str, bias: str, rank: int) -> str:
 
 def _standardize(add: Builder, x: str, axes: Sequence[int], epsilon: float) -> str:
     axes = tuple(axes)
-    mean = add("Centre", x, still=True, axes=axes)
-    spread = add("Spread", x, mean, still=True, axes=axes, epsilon=epsilon)
-    return add("Standardize", x, mean, spread, axes=axes, epsilon=epsilon)
+    centred = add("Sub", x, add("Centre", x, still=True, axes=axes), still=True)
+    spread = add("Spread", centred, still=True, axes=axes, epsilon=epsilon)
+    return add("Standardize", x, add("Div", centred, spread, still=True), spread, axes=axes, epsilon=epsilon)
 
 
 def _times(add: Builder, x: str, factor: float) -> str:

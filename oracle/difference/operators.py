@@ -187,8 +187,8 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     ),
     # What normalisations are lowered to
     "Centre": average,
-    "Spread": lambda x, mean, axes, epsilon: (average((x - mean).square(), axes) + epsilon).sqrt(),
-    "Standardize": lambda x, mean, spread, axes, epsilon: (x - mean) / spread,
+    "Spread": lambda centred, axes, epsilon: (average(centred * centred, axes) + epsilon).sqrt(),
+    "Standardize": lambda x, z, spread, axes, epsilon: z,
 }
 
 # Inputs that are really settings, by position. Older opsets have them as attributes of these same names.

@@ -23,7 +23,7 @@ def product(
             return left(site, site.change, b)
         if d_a is None:
             return right(site, a, d_b)
-        terms = left(site, d_a, b), right(site, a + site.mu * site.widened(d_a, a.shape), d_b)
+        terms = left(site, d_a, b), right(site, torch.addcmul(a, site.widened(d_a, a.shape), site.mu), d_b)
         return Change(site.widened(terms[0], site.shape) + site.widened(terms[1], site.shape))
 
     return rule

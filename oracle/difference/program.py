@@ -1,5 +1,6 @@
 """An ONNX graph as a list of torch calls with one output each."""
 
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,8 +39,17 @@ class Program:
 
     nodes: tuple[Node, ...]
     constants: Mapping[str, torch.Tensor]
+    inputs: tuple[str, ...]
     tunable: tuple[str, ...]
     output: str
+
+    @functools.cached_property
+    def positions(self) -> Mapping[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
+
+    @functools.cached_property
+    def from_data(self) -> Collection[str]:
+        return {*self.inputs, *(node.output for node in self.moved_by(self.inputs))}
 
     def moved_by(self, sources: Collection[str], *, still_too: bool = False) -> list[Node]:
         """The nodes whose outputs change with these values, in order. A real second pass needs the still ones too."""
@@ -73,9 +83,10 @@ def translate(model: ir.Model, tunable: Collection[str], survey: Survey, device:
     constants = {name: value for name, value in builder.constants.items() if name in needed or name in tunable}
     for name in {step.inputs[1] for step in nodes if step.op == "Conv"} & constants.keys():
         constants[name] = channels_last(constants[name])  # else every stack would copy it
-    program = Program(tuple(reversed(nodes)), constants, tuple(tunable), output)
+    inputs = tuple(map(name_of, model.graph.inputs))
+    program = Program(tuple(reversed(nodes)), constants, inputs, tuple(tunable), output)
 
-    sources = [*tunable, *map(name_of, model.graph.inputs)]
+    sources = [*tunable, *inputs]
     moving = {*sources, *(step.output for step in program.moved_by(sources))}
     for step in program.nodes:
         if any(name in moving for _, name in step.late):

@@ -12,10 +12,11 @@ from .program import Node, Program
 _PRODUCTS = ("Conv", "MatMul")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Segment:
     """`names` numbers the values in order of first use; `wiring` gives each node's operands and output by number."""
 
+    position: int  # of its first node in the program
     nodes: tuple[Node, ...]
     names: tuple[str, ...]
     wiring: tuple[tuple[tuple[int, ...], int], ...]
@@ -27,23 +28,25 @@ class Segment:
 def route(program: Program, sources: Collection[str]) -> list[Segment]:
     runs: list[list[Node]] = []
     for node in program.moved_by(sources):
-        if not runs or node.op in _PRODUCTS:
+        # What is done to a weight before it meets the data is too little for a segment.
+        if not runs or (node.op in _PRODUCTS and any(other.output in program.from_data for other in runs[-1])):
             runs.append([])
         runs[-1].append(node)
     moving = {*sources, *(node.output for nodes in runs for node in nodes)}
     wanted, segments = {program.output}, []
     for nodes in reversed(runs):
-        segments.append(_segment(nodes, moving, wanted))
+        segments.append(_segment(program.positions[nodes[0]], nodes, moving, wanted))
         wanted.update(name for node in nodes for name in node.inputs)
     return segments[::-1]
 
 
-def _segment(nodes: Sequence[Node], moving: Collection[str], wanted: Collection[str]) -> Segment:
+def _segment(position: int, nodes: Sequence[Node], moving: Collection[str], wanted: Collection[str]) -> Segment:
     names = tuple(dict.fromkeys(name for node in nodes for name in (*node.inputs, node.output)))
     number = {name: place for place, name in enumerate(names)}
     made = {node.output for node in nodes}
     entering = [name for name in names if name in moving and name not in made]
     return Segment(
+        position=position,
         nodes=tuple(nodes),
         names=names,
         wiring=tuple((tuple(number[name] for name in node.inputs), number[node.output]) for node in nodes),

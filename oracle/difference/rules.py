@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import formulas, products
-from .change import Change, Site, pinned_shape
+from .change import Change, Reads, Site, pinned_shape
 from .operators import bounds, reduced_axes
 from .windows import windows
 
@@ -16,25 +16,41 @@ Tensor = torch.Tensor
 Formula = Callable[[Site, Sequence[Tensor], Sequence[Any]], Tensor]
 
 
+def _every(moving: Sequence[bool]) -> Sequence[bool]:
+    return [True] * len(moving)
+
+
+def _none(moving: Sequence[bool]) -> Sequence[bool]:
+    return [False] * len(moving)
+
+
+def _the_other(moving: Sequence[bool]) -> Sequence[bool]:
+    return moving[::-1]
+
+
 class Rule(NamedTuple):
-    """`reads_base` is False where the operands' shapes are enough, so that their values need not be kept."""
+    """A `fresh` rule gives a whole tensor that is new, or a spare operand's: never a view, or a tensor still in use."""
 
     apply: Callable[[Site], Change]
-    reads_base: bool = True
+    reads: Reads = _every
+    fresh: bool = False
 
 
-def across(mixed: Callable[[Site], Collection[int]], formula: Formula, *, reads_base: bool = True) -> Rule:
+def across(
+    mixed: Callable[[Site], Collection[int]], formula: Formula, reads: Reads = _every, *, fresh: bool = False
+) -> Rule:
     """A rule for an operator that mixes values along some axes only. Pins on the others survive it."""
 
     def apply(site: Site) -> Change:
         rank = max(x.ndim for x in site.x)
         axes = [axis % rank - rank for axis in mixed(site)]
-        xs, ds, pins = site.narrowed(axes)
+        xs, ds, pins = site.narrowed(axes, reads)
         if len(site.shape) < rank:  # the mixed axes are gone
             pins = tuple((axis + sum(gone > axis for gone in axes), source) for axis, source in pins)
-        return Change(formula(site, xs, ds).expand(pinned_shape(site.shape, pins)), pins)
+        d, shape = formula(site, xs, ds), pinned_shape(site.shape, pins)
+        return Change(d if list(d.shape) == shape else d.expand(shape), pins)
 
-    return Rule(apply, reads_base)
+    return Rule(apply, reads, fresh)
 
 
 def _no_axes(site: Site) -> Collection[int]:
@@ -54,7 +70,7 @@ def _reduced_axes(site: Site) -> Sequence[int]:
 
 
 def _activation(formula: Callable[..., Tensor], mixed: Callable[[Site], Collection[int]] = _no_axes) -> Rule:
-    return across(mixed, lambda site, xs, ds: formula(xs[0], ds[0], site.mu, **site.attrs))
+    return across(mixed, lambda site, xs, ds: formula(xs[0], site.own(ds), site.mu, **site.attrs), fresh=True)
 
 
 def _zeros_for_still(xs: Sequence[Tensor], ds: Sequence[Tensor | None]) -> list[Tensor]:
@@ -66,22 +82,35 @@ def _zeros_for_still(xs: Sequence[Tensor], ds: Sequence[Tensor | None]) -> list[
 
 
 def _linear(mixed: Callable[[Site], Collection[int]]) -> Rule:
-    return across(mixed, lambda site, xs, ds: site.f(*_zeros_for_still(xs, ds)), reads_base=False)
+    return across(mixed, lambda site, xs, ds: site.f(*_zeros_for_still(xs, ds)), _none)
+
+
+def _signed(d: Tensor, sign: int) -> Tensor:
+    return d if sign > 0 else -d
 
 
 def _sum(sign: int) -> Rule:
     def formula(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
         a, b = ds
-        result: Tensor = a if b is None else (b if sign > 0 else -b) if a is None else site.f(a, b)
+        if a is not None and b is not None and site.spare:
+            return site.own(ds).add_(b, alpha=sign) if 0 in site.spare else _signed(site.own(ds, 1), sign).add_(a)
+        result: Tensor = a if b is None else _signed(b, sign) if a is None else site.f(a, b)
         return result
 
-    return across(_no_axes, formula, reads_base=False)
+    return across(_no_axes, formula, _none)
 
 
 def _mul(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
     (a, b), (d_a, d_b) = xs, ds
-    result: Tensor = d_a * b if d_b is None else a * d_b if d_a is None else d_a * b + (a + site.mu * d_a) * d_b
-    return result
+
+    def times(operand: int, factor: Tensor) -> Tensor:
+        result: Tensor = ds[operand].mul_(factor) if operand in site.spare else ds[operand] * factor
+        return result
+
+    if d_a is None or d_b is None:
+        return times(0, b) if d_b is None else times(1, a)
+    second = times(1, torch.addcmul(a, d_a, site.mu))
+    return second.add_(times(0, b))
 
 
 def _div(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
@@ -102,7 +131,7 @@ def _reduce_max(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
 
 
 def _standardize(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
-    return formulas.standardize(xs[0], xs[1], xs[2], ds[0], site.mu, **site.attrs)
+    return formulas.standardize(xs[1], xs[2], site.own(ds), site.mu, **site.attrs)
 
 
 def _reshape(site: Site) -> Change:
@@ -138,12 +167,12 @@ def _generic(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
 GENERIC = across(_all_axes, _generic)
 
 RULES: dict[str, Rule] = {
-    "Conv": Rule(products.conv),
-    "MatMul": Rule(products.matmul),
-    "Gather": Rule(products.gather, reads_base=False),
+    "Conv": Rule(products.conv, _the_other, fresh=True),
+    "MatMul": Rule(products.matmul, _the_other, fresh=True),
+    "Gather": Rule(products.gather, _none),
     "Add": _sum(1),
     "Sub": _sum(-1),
-    "Mul": across(_no_axes, _mul),
+    "Mul": across(_no_axes, _mul, _the_other, fresh=True),
     "Div": across(_no_axes, _div),
     "Max": across(_no_axes, lambda site, xs, ds: formulas.maximum(xs, _zeros_for_still(xs, ds), site.mu)),
     "Min": across(_no_axes, _minimum),
@@ -156,20 +185,26 @@ RULES: dict[str, Rule] = {
     "Erf": _activation(formulas.erf),
     "Softmax": _activation(formulas.softmax, lambda site: [site.attrs["axis"]]),
     "LogSoftmax": _activation(formulas.log_softmax, lambda site: [site.attrs["axis"]]),
-    "Standardize": across(lambda site: site.attrs["axes"], _standardize),
-    "MaxPool": across(_spatial_axes, _max_pool),
+    "Standardize": across(lambda site: site.attrs["axes"], _standardize, lambda _: (False, True, True), fresh=True),
+    "MaxPool": across(_spatial_axes, _max_pool, fresh=True),
     "ReduceMax": across(_reduced_axes, _reduce_max),
     "AveragePool": _linear(_spatial_axes),
     "ReduceMean": _linear(_reduced_axes),
     "ReduceSum": _linear(_reduced_axes),
+    "Slice": _linear(lambda site: site.attrs.get("axes") or range(len(site.attrs["starts"]))),
     **dict.fromkeys(("Neg", "Cast", "Where"), _linear(_no_axes)),
-    **dict.fromkeys(("Concat", "Slice", "Part", "Expand", "Tile", "Trilu", "CumSum"), _linear(_all_axes)),
+    **dict.fromkeys(("Concat", "Part", "Expand", "Tile", "Trilu", "CumSum"), _linear(_all_axes)),
     **dict.fromkeys(("GatherElements", "GatherND"), _linear(_all_axes)),
     # What is padded with does not move.
-    "Pad": across(_all_axes, lambda site, xs, ds: site.f(ds[0], value=0), reads_base=False),
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), Rule(_reshape, reads_base=False)),
-    "Transpose": Rule(_transpose, reads_base=False),
+    "Pad": across(_all_axes, lambda site, xs, ds: site.f(ds[0], value=0), _none),
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), Rule(_reshape, _none)),
+    "Transpose": Rule(_transpose, _none),
     # These act on each value alone, so the generic rule need only see the slice that moves.
     **dict.fromkeys(("Elu", "Selu", "Celu", "Softplus", "Softsign", "Mish"), across(_no_axes, _generic)),
     **dict.fromkeys(("Pow", "Sqrt", "Exp", "Log", "Reciprocal"), across(_no_axes, _generic)),
 }
+
+
+def rule_for(op: str, discrete: bool) -> Rule:
+    """A node is `discrete` if its output, or an operand that moves, is no float."""
+    return GENERIC if discrete else RULES.get(op, GENERIC)

@@ -73,7 +73,8 @@ def convolve(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> torch.Tenso
 
 def convolve_stack(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> torch.Tensor:
     """For use under vmap, where only x is stacked. torch's own rule would have each size of stack compiled anew."""
-    y: torch.Tensor = torch.ops.zoracle.convolve(*_arguments(x, weight, attrs))
+    run = torch.ops.zoracle.convolve if torch.compiler.is_compiling() else _convolve
+    y: torch.Tensor = run(*_arguments(x, weight, attrs))
     return y
 
 

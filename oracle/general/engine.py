@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from ...core.probes import Probes, WeightProbes
-from ..engine import Group, Scorer, Tensors
+from ...core.probes import Probes, WeightCoordinates, WeightDirections, WeightProbes
+from ..engine import Group, Scorer, Stack, Tensors
 from ..hardware import Hardware
 from ..loading.graph import name_of, to_torch
 from ..loading.prepare import Prepared
@@ -27,6 +27,10 @@ class GeneralEngine:
         return cut(self._model, self._tunable, self.survey, self.device)
 
     @functools.cached_property
+    def _fed(self) -> list[Stage]:
+        return cut(self._model, self._tunable, self.survey, self.device, whole=True)
+
+    @functools.cached_property
     def weights(self) -> Tensors:
         initializers = self._model.graph.initializers
         return {name: to_torch(initializers[name].const_value).to(self.device) for name in self._tunable}
@@ -38,14 +42,22 @@ class GeneralEngine:
         )
 
     def run(self, inputs: Tensors, offset: Tensors, probes: Probes | None = None) -> "GeneralPass":
-        staged = bool(offset) or isinstance(probes, WeightProbes)
-        stages, values = (self.stages, {**inputs, **self.weights}) if staged else (self._whole, dict(inputs))
+        stages, values = self._whole, dict(inputs)
+        if offset or isinstance(probes, WeightProbes):
+            stages = self._fed if self._moves_all(probes) else self.stages
+            values |= self.weights
         values |= {name: values[name] + delta for name, delta in offset.items()}
         for number, stage in enumerate(stages):
             values |= stage.session(values)
             if probes is None:
                 values = _still_needed(values, stages[number + 1 :], self.output)
         return GeneralPass(self, stages, values, self.survey.growth(inputs))
+
+    def _moves_all(self, probes: Probes | None) -> bool:
+        """Whether every pass is a whole one, so that cuts would only slow it."""
+        if isinstance(probes, WeightDirections):
+            return len(probes.scales) == len(self._tunable)
+        return not isinstance(probes, WeightCoordinates)
 
 
 class GeneralPass:
@@ -55,31 +67,37 @@ class GeneralPass:
         self._largest = int(len(self.output) * engine.survey.largest_per_row * growth) + 1
 
     def stack(self, group: Group) -> int:
-        own = sum(self._values[name].numel() for name in group.names if group.vectors)
+        own = sum(self._values[name].numel() for name in group.names if group.source)
         return self._engine.hardware.stack(self._largest, 2 * own)
 
-    def differences(self, group: Group, probes: slice, mu: float, scorer: Scorer) -> torch.Tensor:
-        count, rows, output = probes.stop - probes.start, len(self.output), self._engine.output
+    def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
+        return scorer.differences(torch.cat([self._probed(group, mu) for group in stack]))
+
+    def _probed(self, group: Group, mu: float) -> torch.Tensor:
+        """The outputs: [probes, rows, ...]."""
+        count, rows, output = group.count, len(self.output), self._engine.output
         alone, together = self._reached(group.names)
-        results = []
-        for number in range(probes.start, probes.stop):
-            moved = self._moved(group, number, mu)
+
+        def one(number: int) -> dict[str, torch.Tensor]:
+            moved = {name: x[0] for name, x in self._moved(group.part(number, number + 1), mu).items()}
             for place, stage in enumerate(alone):
                 moved |= stage.session({**self._values, **moved})
                 moved = _still_needed(moved, [*alone[place + 1 :], *together], output)
-            results.append(moved)
-        moved = {name: torch.cat([result[name] for result in results]) for name in results[0]}
+            return moved
+
+        if alone:
+            results = [one(number) for number in range(count)]
+            moved = {name: torch.cat([result[name] for result in results]) for name in results[0]}
+        else:
+            moved = {name: x.flatten(0, 1) for name, x in self._moved(group, mu).items()}
         for place, stage in enumerate(together):
             still = [name for name in stage.session.inputs if name not in moved and name not in stage.weights]
             repeated = {name: torch.cat([self._values[name]] * count) for name in still}
             moved |= stage.session({**self._values, **repeated, **moved})
             moved = _still_needed(moved, together[place + 1 :], output)
-        probed = (
-            moved[output].unflatten(0, (count, rows))
-            if output in moved
-            else self.output.expand(count, *self.output.shape)
-        )
-        return scorer.differences(probed)
+        if output not in moved:
+            return self.output.expand(count, *self.output.shape)
+        return moved[output].view(count, rows, *self.output.shape[1:])
 
     def _reached(self, names: Collection[str]) -> tuple[list[Stage], list[Stage]]:
         """The stages that a probe changes: those that it must run alone, and then those that a stack can share."""
@@ -92,17 +110,16 @@ class GeneralPass:
                     alone = len(stages)
         return stages[:alone], stages[alone:]
 
-    def _moved(self, group: Group, number: int, mu: float) -> dict[str, torch.Tensor]:
-        """Probed copies: undoing a probe in place would let the weights drift."""
-        if group.coordinates is not None:
-            probed = self._values[group.names[0]].clone(memory_format=torch.contiguous_format)
-            probed.view(-1)[int(group.coordinates[number])] += mu
-            return {group.names[0]: probed}
-        assert group.vectors is not None
+    def _moved(self, group: Group, mu: float) -> dict[str, torch.Tensor]:
+        """Probed copies, [probes, *shape]: undoing a probe in place would let the weights drift."""
         bases = {name: self._values[name] for name in group.names}
-        return {
-            name: x.add(group.vectors(slice(number, number + 1), name, x)[0], alpha=mu) for name, x in bases.items()
-        }
+        if (coordinates := group.coordinates) is None:
+            return {name: x.add(group.vectors(name, x), alpha=mu) for name, x in bases.items()}
+        ((name, x),) = bases.items()
+        probed = x.expand(group.count, *x.shape).clone(memory_format=torch.contiguous_format)
+        for copy, index in zip(probed, coordinates.tolist(), strict=True):
+            copy.view(-1)[index] += mu
+        return {name: probed}
 
 
 def _still_needed(values: Tensors, stages: Sequence[Stage], output: str) -> dict[str, torch.Tensor]:

@@ -24,7 +24,10 @@ class Stage:
     stackable: bool
 
 
-def cut(model: ir.Model, tunable: Collection[str], facts: Survey, device: torch.device) -> list[Stage]:
+def cut(
+    model: ir.Model, tunable: Collection[str], facts: Survey, device: torch.device, *, whole: bool = False
+) -> list[Stage]:
+    """`whole` makes one stage, which is fed all the tunable tensors."""
     graph = model.graph
     weights = [graph.initializers[name] for name in tunable]
     from_data = downstream(graph, graph.inputs)
@@ -39,7 +42,7 @@ def cut(model: ir.Model, tunable: Collection[str], facts: Survey, device: torch.
     runs: list[list[ir.Node]] = []
     for number, node in enumerate(nodes):
         meets = not from_weights.isdisjoint(operands(node)) and not any(a < number <= b for a, b in spans)
-        if not runs or meets:
+        if not runs or (meets and not whole):
             runs.append([])
         runs[-1].append(node)
 

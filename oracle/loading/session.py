@@ -51,9 +51,7 @@ class Session:
         binding, kind, number = self._session.io_binding(), self._device.type, self._device.index or 0
         tensors = {name: values[name].contiguous() for name in self.inputs}
         for name, tensor in tensors.items():
-            binding.bind_input(
-                name, kind, number, int(ONNX_DTYPES[tensor.dtype]), list(tensor.shape), tensor.data_ptr()
-            )
+            bind(binding, name, tensor)
         for name in self.outputs:
             binding.bind_output(name, kind, number)
         options = ort.RunOptions()
@@ -69,6 +67,11 @@ class Session:
     def output(self, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """The first output."""
         return self(values)[self.outputs[0]]
+
+
+def bind(binding: Any, name: str, x: torch.Tensor) -> None:
+    """Without a copy: `x` is contiguous, and must outlive the run."""
+    binding.bind_input(name, x.device.type, x.device.index or 0, int(ONNX_DTYPES[x.dtype]), x.shape, x.data_ptr())
 
 
 _FROM_ONNX = {int(code): dtype for dtype, code in ONNX_DTYPES.items()}

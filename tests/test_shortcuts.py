@@ -1,0 +1,202 @@
+"""What the engine does to save time changes no answer: shared stacks, reused memory, rewrites and plain passes."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import relative_error, seeded, served, write_graph
+
+from zoracle.client import connect
+from zoracle.core.probes import InputBasis, InputDirections
+from zoracle.core.signs import signs
+from zoracle.oracle import hardware, serve
+from zoracle.oracle.difference.engine import DifferencePass
+from zoracle.oracle.difference.kernels import Kernels
+from zoracle.oracle.engine import Group, stacks
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 12)), max_size=8))
+def test_stacks_hold_every_probe_once_and_in_order_and_are_never_too_large(sizes):
+    groups = [Group((str(number),), count, torch.arange(count)) for number, (count, _) in enumerate(sizes)]
+    found = list(stacks(groups, lambda group: sizes[int(group.names[0])][1]))
+    flat = [(part.names, index) for stack in found for part in stack for index in part.coordinates.tolist()]
+    assert flat == [(group.names, index) for group in groups for index in range(group.count)]
+    assert all(sum(p.count for p in stack) <= sizes[int(part.names[0])][1] for stack in found for part in stack)
+
+
+def differences(function, weights, x, y, moves):
+    """[probes, rows], by one float64 pass for each move of the weights or of "x"."""
+    values = {name: value.double() for name, value in {**weights, "x": x}.items()}
+    losses = [
+        F.cross_entropy(function({n: v + move.get(n, 0) for n, v in values.items()}), y, reduction="none")
+        for move in [{}, *moves]
+    ]
+    return torch.stack(losses[1:]) - losses[0]
+
+
+def error_of_coordinates(model, function, weights, x, y, coordinates, mu=0.05):
+    found = model.differences(x, y, coordinates=coordinates, mu=mu, per_row=True)
+    moves = [
+        {name: mu * F.one_hot(torch.tensor(index), weights[name].numel()).view(weights[name].shape).double()}
+        for name, indices in coordinates.items()
+        for index in indices
+    ]
+    return relative_error(torch.cat(list(found.values())), differences(function, weights, x, y, moves))
+
+
+OPERATORS = {
+    "Add({a}, {b})": lambda a, b, w, v: a + b,
+    "Sub({a}, {b})": lambda a, b, w, v: a - b,
+    "Mul({a}, {b})": lambda a, b, w, v: a * b,
+    "Add({a}, {v})": lambda a, b, w, v: a + v,
+    "Sub({v}, {a})": lambda a, b, w, v: v - a,
+    "Mul({v}, {a})": lambda a, b, w, v: v * a,
+    "MatMul({a}, {w})": lambda a, b, w, v: a @ w,
+    "Relu({a})": lambda a, b, w, v: a.relu(),
+    "Tanh({a})": lambda a, b, w, v: a.tanh(),
+    "Flatten({a})": lambda a, b, w, v: a,
+    "LayerNormalization({a}, {v})": lambda a, b, w, v: F.layer_norm(a, (6,)) * v,
+}
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_graphs_that_reuse_values_and_weights_match_float64(seed, tmp_path, monkeypatch):
+    """Rules overwrite changes that nothing else needs, and probes of different tensors part and join on their way."""
+    draw, forms = random.Random(seed), [*OPERATORS]
+    steps = [
+        (draw.choice(forms), draw.randrange(max(0, n - 2), n + 1), draw.randrange(n + 1), draw.randrange(3))
+        for n in range(14)
+    ]
+    nodes = [
+        f"h{n + 1} = " + f.format(a=f"h{a}", b=f"h{b}", w=f"w{k}", v=f"v{k}") for n, (f, a, b, k) in enumerate(steps)
+    ]
+    last = [draw.randrange(14) for _ in range(2)]
+    text = f"""g (float[N, 6] x) => (float[N, 6] y) {{
+        h0 = MatMul(x, w0) {" ".join(nodes)} y = Sum(h14, h{last[0]}, h{last[1]}) }}"""
+
+    def function(given):
+        h = [given["x"] @ given["w0"]]
+        for form, a, b, k in steps:
+            h.append(OPERATORS[form](h[a], h[b], given[f"w{k}"], given[f"v{k}"]))
+        return h[14] + h[last[0]] + h[last[1]]
+
+    shapes = {f"{kind}{k}": shape for kind, shape in (("w", (6, 6)), ("v", (6,))) for k in range(3)}
+    weights, x = seeded(lambda: ({n: 0.4 * torch.randn(s) for n, s in shapes.items()}, torch.randn(7, 6)), seed)
+    monkeypatch.setattr(hardware, "_CPU_TENSOR_BYTES", 4 * 42 * draw.choice([1, 3, 8, 100]))
+    options = {"tunable": "*", "output_kind": "logits", "path": "difference", "precision": "float32"}
+    with served(write_graph(tmp_path / "m.onnx", text, weights), **options) as model:
+        names = draw.sample([*model.description.tunable], len(model.description.tunable))
+        coordinates = {name: draw.sample(range(weights[name].numel()), draw.randint(1, 6)) for name in names}
+        assert error_of_coordinates(model, function, weights, x, torch.arange(7) % 6, coordinates) < 1e-3
+
+
+def test_probes_of_different_tensors_share_their_later_products(tmp_path, monkeypatch):
+    weights, x = seeded(lambda: ({f"w{n}": torch.randn(5, 5) / 2 for n in range(8)}, torch.randn(3, 5)))
+    nodes = " ".join(f"m{n} = MatMul(v{n}, w{n}) v{n + 1} = Tanh(m{n})" for n in range(8))
+    file = write_graph(tmp_path / "m.onnx", f"g (float[N, 5] v0) => (float[N, 5] v8) {{ {nodes} }}", weights)
+    sizes, run = [], Kernels.run
+
+    def counted(kernels, segment, base, changes, *others, **options):
+        sizes.append(len(changes[0].d))
+        return run(kernels, segment, base, changes, *others, **options)
+
+    monkeypatch.setattr(Kernels, "run", counted)
+    with served(file, tunable="*", output_kind="logits", precision="float32") as model:
+        model.differences(x, [0, 1, 2], coordinates={name: [7] for name in weights})
+    # Each is alone in its own layer and, still pinned, in the next. Apart, they would take 36 runs.
+    assert Counter(sizes) == Counter([1] * (8 + 7) + [1, 2, 3, 4, 5, 6])
+
+
+@pytest.mark.parametrize(
+    ("token", "also_pooled", "cut"), [(0, False, True), (-1, False, True), (1, False, False), (0, True, False)]
+)
+def test_only_the_token_that_is_read_goes_through_the_last_layers(token, also_pooled, cut, tmp_path):
+    text = f"""g (float[N, T, 6] x) => (float[N, 6] y) {{
+        h = MatMul(x, w0)
+        mixed = Softmax<axis = 1>(h)
+        sum = Add(mixed, h)
+        norm = LayerNormalization(sum, v)
+        wide = MatMul(norm, w1)
+        gated = Gelu(wide)
+        out = Add(gated, sum)
+        token = Constant<value_int = {token}>()
+        one = Gather<axis = 1>(out, token)
+        axes = Constant<value_ints = [1]>()
+        mean = ReduceMean<keepdims = 0>({"out" if also_pooled else "h"}, axes)
+        y = Add(one, mean)
+    }}"""
+
+    def function(given):
+        h = given["x"] @ given["w0"]
+        total = h.softmax(1) + h
+        out = F.gelu(F.layer_norm(total, (6,)) * given["v"] @ given["w1"]) + total
+        return out[:, token] + (out if also_pooled else h).mean(1)
+
+    weights = seeded(lambda: {"w0": torch.randn(6, 6), "w1": torch.randn(6, 6), "v": torch.randn(6)})
+    file = write_graph(tmp_path / "m.onnx", text, weights)
+    with serve(file, tunable="*", precision="float32") as server, connect(server.address) as model:
+        assert any(node.op == "Slice" for node in server.models["m"].difference.program.nodes) == cut
+        for tokens in (2, 9):
+            x, coordinates = seeded(lambda: torch.randn(4, tokens, 6)), {name: range(6) for name in weights}  # noqa: B023
+            assert error_of_coordinates(model, function, weights, x, torch.arange(4), coordinates) < 1e-4
+
+
+class Shifted:
+    """A small network that adds `shift` to its hidden layer and takes it off again, which rounds it."""
+
+    def __init__(self, folder, monkeypatch, shift=0.0):
+        self.weights = seeded(lambda: {"w0": torch.randn(8, 16) / 3, "w1": torch.randn(16, 5) / 4})
+        self.x, self.y = seeded(lambda: torch.randn(32, 8), 1), torch.arange(32) % 5
+        text = """g (float[N, 8] x) => (float[N, 5] y) {
+            h = MatMul(x, w0) up = Add(h, shift) back = Sub(up, shift) r = Relu(back) y = MatMul(r, w1) }"""
+        self.file = write_graph(folder / "m.onnx", text, self.weights | {"shift": torch.tensor(shift)})
+        self.by_rules, real = 0, DifferencePass.differences
+
+        def counted(run, stack, *others):
+            self.by_rules += len(run.output) * sum(group.count for group in stack)
+            return real(run, stack, *others)
+
+        monkeypatch.setattr(DifferencePass, "differences", counted)
+
+    def error(self, found, moves):
+        exact = differences(lambda v: (v["x"] @ v["w0"]).relu() @ v["w1"], self.weights, self.x, self.y, moves)
+        return relative_error(found, exact)
+
+
+@pytest.mark.parametrize(
+    ("mu", "shift", "options", "subtracted"),
+    [
+        (0.05, 0.0, {}, True),
+        (1e-5, 0.0, {}, False),
+        (0.05, 3e3, {}, False),
+        (0.05, 0.0, {"path": "difference"}, False),
+        (0.05, 0.0, {"precision": "float32"}, False),
+    ],
+)
+@pytest.mark.parametrize("probed", ["weights", "input"])
+def test_plain_passes_answer_only_where_they_are_exact_enough(
+    probed, mu, shift, options, subtracted, tmp_path, monkeypatch
+):
+    net, seeds = Shifted(tmp_path, monkeypatch, shift), range(12)
+    moved = net.weights if probed == "weights" else {"x": net.x}
+    moves = [{n: mu * signs([s], n, v.numel()).view(v.shape).double() for n, v in moved.items()} for s in seeds]
+    asked = {"seeds": seeds} if probed == "weights" else {"probes": InputDirections("x", seeds)}
+    with served(net.file, tunable="w*", device="cpu", **options) as model:
+        found, again = (model.differences(net.x, net.y, mu=mu, per_row=True, **asked) for _ in range(2))
+    assert net.error(found, moves) < 1e-3 and torch.equal(found, again)
+    assert net.by_rules == 2 if subtracted else net.by_rules >= 2 * 32 * 12
+
+
+def test_rows_that_round_more_than_the_audited_one_are_not_left_to_plain_passes(tmp_path, monkeypatch):
+    net = Shifted(tmp_path, monkeypatch)
+    net.x[1:] *= 1e4  # the audit sees only the first row, and these round far more
+    net.y = ((net.x @ net.weights["w0"]).relu() @ net.weights["w1"]).argmin(1)
+    basis = seeded(lambda: torch.randn(6, 8))
+    with served(net.file, device="cpu") as model:
+        found = model.differences(net.x, net.y, probes=InputBasis("x", basis), mu=0.05, per_row=True)
+    assert net.error(found, [{"x": 0.05 * vector.double()} for vector in basis]) < 1e-4 and net.by_rules == 1 + 32 * 6

@@ -24,6 +24,9 @@ class ResNet(nn.Module):
         """The stem counts as one, and so does the head."""
         return len(self.convs) // 2 + 2
 
+    def block_of(self, weight: str) -> int:
+        return self.blocks - 1 if weight.startswith("head") else (int(weight.split(".")[1]) + 1) // 2
+
     def block(self, number: int, x: torch.Tensor) -> torch.Tensor:
         """Block n holds the convolutions 2n − 1 and 2n."""
         if number == 0:
@@ -52,7 +55,7 @@ def digits_cnn() -> nn.Module:
     return nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(64, 10))
 
 
-def small_cnn(blocks: int = 3) -> nn.Module:
+def small_cnn(blocks: int = 3) -> nn.Sequential:
     """DeepZero's small CNN for CIFAR-10: 6,670 weights with three blocks."""
     layers: list[nn.Module] = []
     for block in range(blocks):

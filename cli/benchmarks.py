@@ -35,15 +35,29 @@ def demo(
 @grouped(engine=options.ENGINE)
 def speed(
     engine: dict[str, Any],
-    rows: Annotated[int, typer.Option(min=2)] = 128,
-    probes: Annotated[int | None, typer.Option(min=1, help="By default the whole mix on a GPU, 600 on a CPU.")] = None,
-    seed: int = 0,
+    cells: Annotated[
+        list[str] | None, typer.Argument(help="Globs of MODEL/WORK/ROWS, such as '*/mix/*'; by default all.")
+    ] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="In place of each cell's own.")] = None,
+    probes: Annotated[int | None, typer.Option(min=1, help="In place of each cell's own passes.")] = None,
+    models: Annotated[Path | None, typer.Option(help="A folder that keeps the models' files between runs.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="A PNG file to draw the speed-ups in.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace what is already at --plot.")] = False,
+    seed: options.Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Probes a second on ResNet-20 through gRPC, beside a plain PyTorch loop."""
-    from ..bench import speed as benchmark
+    """Each kind of query on each kind of model through gRPC, beside a plain PyTorch loop and plain ONNX Runtime."""
+    from ..bench.speed import chart, report
 
-    output.result(asdict(benchmark.speed(rows=rows, probes=probes, seed=seed, say=output.say, **engine)), as_json)
+    if plot:
+        output.require_writable(plot, force, [])
+    if models:
+        output.require_folder(models)
+    with shown() as progress:
+        found = report.speed(cells or (), rows, probes, models, seed, progress, engine)
+    if plot:
+        chart.draw(found, plot)
+    output.result(asdict(found), as_json, found.table())
 
 
 @bench.command()

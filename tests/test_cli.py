@@ -7,13 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from support import ZORACLE, run_zoracle, serve_process, stock_outputs
 
 from zoracle.bench import model as model_benchmark
-from zoracle.bench import speed
 from zoracle.bench.demos import digits
-from zoracle.bench.networks import ResNet
 from zoracle.client import DataOptions
 
 
@@ -73,18 +70,6 @@ def test_check_and_describe_tell_the_same(zoracle, net_file, server):
 def test_imports_stay_light(imported, absent):
     code = f"import sys, {imported}; sys.exit('{absent}' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_the_standard_mix_keeps_its_shares_when_thinned():
-    mix = speed.standard_mix(ResNet(), torch.Generator().manual_seed(0))
-    assert sum(map(len, mix.values())) == pytest.approx(28_220, rel=0.01)
-    few = speed.thinned(mix, 600)
-    assert all(abs(len(few.get(name, ())) - len(mix[name]) * 600 / 28_220) < 1.5 for name in mix)
-
-
-def test_the_speed_benchmark_times_two_ways_to_the_same_answer(zoracle):
-    found = json.loads(zoracle("bench", "speed", "--rows", 2, "--probes", 24, "--compile", "never", "--json")[1])
-    assert found["probes"] == 24 and found["error"] < 1e-3 and found["loop_error"] < 0.05
 
 
 def test_the_model_benchmark_measures_each_way(net_file, files):

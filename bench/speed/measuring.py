@@ -1,0 +1,132 @@
+"""Timing cells. Each is warmed up on another batch, and then run with the settings that an owner gets by default."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from ...client import RemoteModel, connect
+from ...client.estimating.shares import root_counts
+from ...oracle import serve
+from ...oracle.hardware import Hardware
+from ...oracle.model import Model
+from ..networks import ResNet
+from . import private
+from .cells import Cell
+from .mix import bandwidth_limit, standard_mix, thinned
+from .models import MODELS
+from .plain import Loop, Plain, Runtime
+from .timing import Timed, seconds
+from .work import ByCoordinates, ByDirections, ByInputs, Losses, Votes, Work
+
+# A baseline's time is linear in its passes, so a long one is timed on evenly spaced ones.
+_BASELINE_SECONDS, _FEWEST_PASSES = 3.0, 24
+_CHECKED = 8
+_LONG_SECONDS = 3.0
+
+
+def measure(cells: Sequence[Cell], folder: Path, seed: int, options: Mapping[str, Any]) -> Iterator[Timed]:
+    """`folder` holds the models' files, and `options` go to `serve`."""
+    hardware = Hardware.choose(options.get("device") or "auto", None)
+    for (name, compiled), some in itertools.groupby(cells, lambda cell: (cell.model, cell.work == "mix")):
+        subject = MODELS[name]
+        file = subject.file(net := subject.network(), folder / f"{name}.onnx")
+        # The mix stands for a job of hours, in which the oracle soon compiles its kernels.
+        settings = {"tunable": () if subject.int8 else "*", "compile": "always" if compiled else "auto"}
+        settings |= {key: value for key, value in options.items() if value is not None}
+        with serve(file, **settings) as server, connect(server.address) as model:
+            served = _Served(net, file, server.models[name], model, hardware)
+            for cell in some:
+                if cell.work == "private":
+                    yield private.timed(cell, hardware, served.hidden.general.device)
+                else:
+                    yield served.timed(cell, seed)
+
+
+@dataclass(frozen=True)
+class _Served:
+    net: nn.Sequential | ResNet
+    file: Path
+    hidden: Model
+    model: RemoteModel
+    hardware: Hardware
+
+    def timed(self, cell: Cell, seed: int) -> Timed:
+        subject, work, device = MODELS[cell.model], self._work(cell, seed), self.hardware.device
+        (x, y), other = (subject.batch(cell.rows, 2 * seed + number) for number in (1, 2))
+        engine = self.hidden.difference
+        # A long query that has nothing to compile or audit needs little warming up.
+        settles = cell.work == "mix" or (engine is not None and engine.precision.narrow != torch.float32)
+        few = work.some(min(work.count, _FEWEST_PASSES))
+        if seconds(lambda: few.asked(self.model, *other)) * work.count / few.count < _LONG_SECONDS or settles:
+            for _ in range(1 + settles):
+                work.asked(self.model, *other)
+        if engine is not None:
+            engine.precision.carried.clear()
+        answers: list[torch.Tensor] = []
+        oracle = seconds(lambda: answers.append(work.asked(self.model, x, y)))
+        carried = engine.precision.carried if engine is not None else None
+        narrow_share = 1 - carried[torch.float32] / carried.total() if carried else 0.0
+
+        loop = error = share = None
+        if not subject.int8:
+            loop = self._baseline(Loop(copy.deepcopy(self.net).to(device)), device, work, x, y)
+            error = self._error(work, answers[-1], x, y) if work.subtracts else None
+        if cell.work == "mix" and engine is not None:
+            assert isinstance(self.net, ResNet) and isinstance(work, ByCoordinates)
+            limit = bandwidth_limit(self.net, work.coordinates, cell.rows, engine.precision.narrow, device)
+            share = work.count / oracle / limit
+        runtime = self._baseline(self._runtime(work), self.hidden.general.device, work, x, y)
+        return Timed(cell.name, work.count, oracle, loop, runtime, error, narrow_share, share)
+
+    def _work(self, cell: Cell, seed: int) -> Work:
+        generator = torch.Generator().manual_seed(seed)
+        if cell.work == "mix":
+            assert isinstance(self.net, ResNet)
+            return ByCoordinates(thinned(standard_mix(self.net, generator), cell.passes))
+        if cell.work == "coordinates":
+            sizes = {name: tensor.size for name, tensor in self.model.description.tunable.items()}
+            counts = root_counts(sizes, max(cell.passes, 8 * len(sizes)), sizes)
+            drawn = {name: torch.randperm(size, generator=generator)[: counts[name]] for name, size in sizes.items()}
+            return ByCoordinates(thinned(drawn, cell.passes))
+        if cell.work == "inputs":
+            return ByInputs(cell.passes, self.model.description.inputs[0].name)
+        kinds: dict[str, type[ByDirections | Losses | Votes]] = {"directions": ByDirections, "losses": Losses}
+        return kinds.get(cell.work, Votes)(cell.passes)
+
+    def _runtime(self, work: Work) -> Runtime:
+        device, fed = self.hidden.general.device, work.moves(dict(self.net.named_parameters()))
+        # The runtime's CUDA provider has no batch norm that uses the batch's statistics, so it gets the oracle's.
+        rewritten = device.type == "cuda" and self.net.training
+        graph = ir.serde.serialize_model(self.hidden.prepared.runtime) if rewritten else onnx.load(self.file)
+        return Runtime(graph, fed, device)
+
+    def _baseline(self, plain: Plain, device: torch.device, work: Work, x: torch.Tensor, y: torch.Tensor) -> float:
+        def run(some: Work) -> float:
+            """On the oracle's own thread, so that both have its settings of malloc and TF32."""
+            passes = torch.no_grad()(lambda: some.passes(plain, x.to(device), y.to(device)))
+            return seconds(lambda: self.hardware.compute(passes))
+
+        fewest = min(work.count, _FEWEST_PASSES)
+        took = run(work.some(fewest))
+        count = min(work.count, max(fewest, int(fewest * _BASELINE_SECONDS / took)))
+        took = run(work.some(count))
+        if count == work.count:
+            return took
+        once = run(work.some(0))
+        return once + (took - once) * work.count / count
+
+    def _error(self, work: Work, found: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> float:
+        device, some = self.hardware.device, work.some(min(work.count, _CHECKED))
+        exact, x = Loop(copy.deepcopy(self.net).to(device, torch.float64)), x.double() if x.is_floating_point() else x
+        with torch.no_grad():
+            expected = some.passes(exact, x.to(device), y.to(device))
+        found = thinned({"": found}, some.count)[""] if isinstance(work, ByCoordinates) else found[: some.count]
+        return float((found - expected).norm() / expected.norm())

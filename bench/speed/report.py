@@ -1,0 +1,72 @@
+"""Running cells, and showing their figures."""
+
+import resource
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...core.devices import chosen_device
+from ...core.progress import Reporter, Watcher
+from .cells import STANDARD_MIX, chosen
+from .measuring import measure
+from .timing import Timed
+
+_HEAD = f"{'cell':31}{'passes':>7}{'oracle':>10}{'loop':>10}{'runtime':>10}{'gain':>8}{'error':>8}"
+
+
+@dataclass(frozen=True)
+class Speed:
+    device: str
+    cells: list[Timed]
+    peak_gigabytes: float
+
+    def table(self) -> str:
+        about = f"Seconds on {self.device}, in {self.peak_gigabytes:.1f} GB. The gain is over the better baseline."
+        return "\n".join([about, _HEAD, *map(_line, self.cells)])
+
+
+def speed(
+    globs: Sequence[str],
+    rows: int | None,
+    passes: int | None,
+    folder: Path | None,
+    seed: int,
+    progress: Watcher | None,
+    options: Mapping[str, Any],
+) -> Speed:
+    """`options` go to `serve`. `folder` keeps the models' files."""
+    device, cells, found = chosen_device(options.get("device") or "auto"), [], []
+    for cell in chosen(globs):
+        own = sys.maxsize if cell == STANDARD_MIX and device.type == "cuda" else cell.passes
+        cells.append(replace(cell, rows=rows or cell.rows, passes=1 if cell.work == "losses" else passes or own))
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := folder or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        (tell := Reporter(progress))("timing", 0, len(cells))
+        for timed in measure(cells, folder, seed, options):
+            found.append(timed)
+            tell.note("timing", _line(timed))
+            tell("timing", len(found), len(cells))
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"a CPU, {torch.get_num_threads()} threads"
+    return Speed(name, found, _peak_bytes(device) / 1e9)
+
+
+def _line(timed: Timed) -> str:
+    times = "".join(f"{'-':>10}" if s is None else f"{s:10.3f}" for s in (timed.oracle, timed.loop, timed.runtime))
+    line = f"{timed.cell:31}{timed.passes:7,}{times}{timed.speedup:7.2f}×"
+    line += "" if timed.error is None else f"{timed.error:8.0e}"
+    line += f"  {timed.narrow_share:.0%} in 16 bits" if timed.narrow_share else ""
+    if timed.bandwidth_share is not None:
+        line += f"  {timed.passes / timed.oracle:,.1f} a second, {timed.bandwidth_share:.0%} of the bandwidth's limit"
+    return line
+
+
+def _peak_bytes(device: torch.device) -> int:
+    """Of the GPU's memory that torch has reserved, or else of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -68,7 +68,7 @@ def overlap(
     device, generator = chosen_device(engine.get("device", "auto")), torch.Generator().manual_seed(0)
     data = torch.rand(_DATA_ROWS, 3, 32, 32, generator=generator), torch.randint(10, (_DATA_ROWS,), generator=generator)
     # Left to itself, the engine would begin to compile in the middle of a run.
-    engine = {"compile": "always" if device.type == "cuda" else "never"} | engine
+    engine = {"compile": "always" if device.type == "cuda" else "never", "tunable": "*"} | engine
     for with_statistics in sorted({job == JOBS[1] for job in jobs}):
         with _served(with_statistics, round_trip, engine) as (near, far, busy):
             for job in (job for job in jobs if (job == JOBS[1]) == with_statistics):
@@ -103,7 +103,7 @@ def _served(
                 net(torch.rand(4, 3, 32, 32))
             export(net, torch.zeros(2, 3, 32, 32), file, batch_statistics=batch_statistics)
         options, key = processes.keyed(file)
-        address, _ = stack.enter_context(processes.oracle(file, busy=busy, tunable="*", **options, **engine))
+        address, _ = stack.enter_context(processes.oracle(file, busy=busy, **options, **engine))
         distant = stack.enter_context(relay(int(address.rpartition(":")[2]), round_trip))
         near, far = (stack.enter_context(connect(one, key=key)) for one in (address, distant))
         yield near, far, lambda: busy.value

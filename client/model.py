@@ -16,15 +16,14 @@ from ..core.probes import InputProbes, Probes, WeightCoordinates, WeightDirectio
 from ..core.query import Answer, Query
 from ..core.storage import PathLike
 from ..core.validation import checked, checked_offset
-from ..protos.errors import InvalidArgument, WrongDtype
+from ..protos.errors import InvalidArgument
+from .arguments import Array, Inputs, as_tensor, named_inputs
 from .backends.backend import Backend, Tag
 from .backends.passes import by_draws, by_passes
 from .backends.private import Teachers
 from .estimating.input_gradient import InputGradient, with_gradient
 from .estimating.input_probing import InputProbing
 
-Array = torch.Tensor | np.ndarray | Sequence[Any]
-Inputs = Array | Mapping[str, Array]
 Front = tuple[str, Callable[[torch.Tensor], torch.Tensor]]
 
 
@@ -81,16 +80,16 @@ class RemoteModel:
 
     def loss(self, x: Inputs, y: Array, *, loss: str = "") -> torch.Tensor:
         """A loss for each row. If `x` needs a gradient, `backward()` estimates it by probes, and pays for them then."""
-        query = Query(self._named(x), _tensor(y, "y"), loss, want_losses=True)
+        query = self._query(x, y, loss, want_losses=True)
         return with_gradient(self, query, _present(self.ask(query).losses).float())
 
     def predict(self, x: Inputs) -> torch.Tensor:
         """A label for each row: −1 where the output holds a NaN, or where a model that is served smoothed abstains."""
-        return _present(self.ask(Query(self._named(x), want_labels=True)).labels)
+        return _present(self.ask(self._query(x, want_labels=True)).labels)
 
     def outputs(self, x: Inputs) -> torch.Tensor:
         """Logits, probabilities or values, as the model gives them, if its owner shares them."""
-        return _present(self.ask(Query(self._named(x), want_outputs=True)).outputs)
+        return _present(self.ask(self._query(x, want_outputs=True)).outputs)
 
     def differences(
         self,
@@ -113,18 +112,18 @@ class RemoteModel:
         if sum(given is not None for given in (coordinates, seeds, probes)) != 1:
             raise InvalidArgument("give exactly one of coordinates, seeds and probes")
         if coordinates is not None:
-            probes = WeightCoordinates({name: _tensor(index, "coordinates") for name, index in coordinates.items()})
+            probes = WeightCoordinates({name: as_tensor(index, "coordinates") for name, index in coordinates.items()})
         elif seeds is not None:
             seeds = [seed.item() if isinstance(seed, np.generic | torch.Tensor) else seed for seed in seeds]
             probes = WeightDirections(seeds, dict.fromkeys(self.description.tunable, 1.0))
-        query = Query(self._named(x), _tensor(y, "y"), loss, probes=probes, mu=mu, central=central, per_row=per_row)
+        query = self._query(x, y, loss, probes=probes, mu=mu, central=central, per_row=per_row)
         result = self.ask(query).across()
         result = result if per_row else result[:, 0]
         return probes.by_tensor(result) if isinstance(probes, WeightCoordinates) else result
 
     def objective(self, x: Inputs, y: Array, *, loss: str = "") -> "BatchLoss":
         """The mean loss of a batch as a function of the offset, for an estimator."""
-        return BatchLoss(self, Query(self._named(x), _tensor(y, "y"), loss, want_losses=True))
+        return BatchLoss(self, self._query(x, y, loss, want_losses=True))
 
     def zero_offset(self) -> dict[str, torch.nn.Parameter]:
         """Parameters for an estimator and an optimiser: an offset for each tunable tensor."""
@@ -168,19 +167,15 @@ class RemoteModel:
         meter, cost = self.backend.meter, query.evaluations
         if (isinstance(query.probes, InputProbes) or query.noise is not None) and self.sends_passes:
             # Refused as a whole, so that nothing is spent on passes that cannot make an answer.
-            meter.hold(passes := replace(query, want_losses=query.noise is None).evaluations)
-            meter.release(passes)
+            meter.require(replace(query, want_losses=query.noise is None).evaluations)
             bare = replace(self, fronts=())
             if query.noise is not None:
                 return by_draws(query, bare.predict, self.fronted)
             return by_passes(query, self.description.independent_rows, bare.ask, self.fronted)
         if self.fronts:
             query = checked(replace(query, inputs=self.fronted(query.inputs)), self.description)
-        meter.hold(cost)
-        try:
+        with meter.holding(cost):
             return self.backend.ask(query, (self.tag or Tag(secrets.token_hex(12))).request_id(cost))
-        finally:
-            meter.release(cost)
 
     def require_clear(self) -> None:
         """A private model gives no loss, label or vote."""
@@ -207,9 +202,8 @@ class RemoteModel:
     def __repr__(self) -> str:
         return f"<RemoteModel {self.description.name!r}, {self.spent:,} evaluations spent>"
 
-    def _named(self, x: Inputs) -> dict[str, torch.Tensor]:
-        named = x if isinstance(x, Mapping) else {self.description.inputs[0].name: x}
-        return {name: _tensor(value, f"input {name!r}") for name, value in named.items()}
+    def _query(self, x: Inputs, y: Array | None = None, loss: str = "", **asked: Any) -> Query:
+        return Query(named_inputs(x, self.description), None if y is None else as_tensor(y, "y"), loss, **asked)
 
 
 @dataclass(frozen=True)
@@ -224,16 +218,6 @@ class BatchLoss:
     ) -> tuple[float, torch.Tensor]:
         answer = self.model.at(parameters).ask(replace(self.query, probes=probes, mu=mu, central=central))
         return float(_present(answer.losses).mean()), answer.across()[:, 0]
-
-
-def _tensor(value: Array, what: str) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value.cpu()
-    try:
-        array = np.array(value, order="C")
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-    except (TypeError, ValueError) as error:
-        raise WrongDtype(f"{what} is not an array of numbers: {error}") from None
 
 
 def _present(tensor: torch.Tensor | None) -> torch.Tensor:

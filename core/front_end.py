@@ -11,7 +11,7 @@ from torch import nn
 from ..protos.errors import BadFile
 from .chunks import rows_to_run
 from .export import to_onnx
-from .runtime import NoCuda, runtime_session
+from .runtime import NoCuda, callers_session
 from .trial import agree
 
 if TYPE_CHECKING:
@@ -71,14 +71,9 @@ class FrontEnd:
         return torch.cat([torch.from_numpy(result) for result in results]).to(x.dtype)
 
     def _opened(self, device: torch.device) -> Any:
-        import onnxruntime  # only now: a client without a front-end never needs it
-
-        options, model = onnxruntime.SessionOptions(), self.proto()
-        options.log_severity_level = 4
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.intra_op_num_threads = torch.get_num_threads()
+        model = self.proto()
         try:
-            return runtime_session(model.SerializeToString(), options, device)
+            return callers_session(model.SerializeToString(), device)
         except NoCuda as error:
             warnings.warn(f"the plugin's front-end runs on the CPU: {error}", stacklevel=2)
             return self._opened(torch.device("cpu"))

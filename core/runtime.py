@@ -29,3 +29,13 @@ def runtime_session(source: bytes | Path, options: Any, device: torch.device) ->
             "ONNX Runtime could not start its CUDA provider; it needs the CUDA and cuDNN that it was built for"
         )
     return session
+
+
+def callers_session(source: bytes | Path, device: torch.device, threads: int | None = None) -> Any:
+    """For a small network beside torch: it is quiet, and its threads rest between runs."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads or torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return runtime_session(source, options, device)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..client.data import image_layout
+from ..client.data.images import channels_first, laid_out
 from ..core.description import Input
 from ..protos.errors import InvalidArgument
 from .networks import Dense, DnCNN, UNet
@@ -30,19 +31,15 @@ class Frame(nn.Module):
     def __init__(self, sample: torch.Tensor) -> None:
         super().__init__()
         self.layout = layout_of(sample)
-        arranged = self._arranged(sample)
+        arranged = channels_first(sample, self.layout)
         self.register_buffer("mean", arranged.mean((0, 2, 3) if self.layout else 0, keepdim=True))
         self.spread = float((arranged - self.mean).square().mean().sqrt()) or 1.0
 
     def inward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._arranged(x) - self.mean
+        return channels_first(x, self.layout) - self.mean
 
     def outward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x + self.mean
-        return x[:, 0] if self.layout == "hw" else x.movedim(1, 3) if self.layout == "hwc" else x
-
-    def _arranged(self, x: torch.Tensor) -> torch.Tensor:
-        return x[:, None] if self.layout == "hw" else x.movedim(3, 1) if self.layout == "hwc" else x
+        return laid_out(x + self.mean, self.layout)
 
 
 class Denoiser(nn.Module):

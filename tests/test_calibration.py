@@ -147,3 +147,19 @@ def test_rows_drawn_by_their_loss_give_an_unbiased_mean(losses, count):
     assert math.fsum(float(values[rows] @ weights) for rows, weights in draws) / 200 == pytest.approx(
         values.mean(), rel=0.25
     )
+
+
+def test_a_run_without_a_budget_keeps_to_its_quote_though_noise_doubles_its_probes(tmp_path):
+    text = "g (float[N, 64] x) => (float[N, 10] y) { r = Round(a) h = MatMul(x, r) y = MatMul(h, b) }"
+    quotes = []
+
+    def stop(now):
+        quotes.append(now.quote)
+        if now.done:
+            raise KeyboardInterrupt
+
+    with served(
+        write_graph(tmp_path / "m.onnx", text, {"a": 4 * WEIGHTS["a"], "b": WEIGHTS["b"] / 9}), tunable="a"
+    ) as model:
+        tuned = tune(model, TRAIN, method=CrossAdam(rows=8, probes=20), progress=stop)
+    assert tuned.plan.step_cost > 8 * 2 * 20 and tuned.plan.evaluations <= quotes[0]

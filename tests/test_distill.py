@@ -229,3 +229,21 @@ def test_the_commands_from_a_data_set_to_a_compared_student(tmp_path, monkeypatc
 def test_the_demo_beats_the_twin():
     demo = distill_demo()
     assert demo.after > demo.before and demo.after > 0.88 and demo.epsilon == pytest.approx(8)
+
+
+def test_neither_random_transforms_nor_a_change_of_held_out_buys_the_answers_again(shared):
+    (model, data_set, _), (x, y) = shared, blobs(300, 2)
+    y[200:] = -1
+
+    class Jittered(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(x)
+
+        def __getitem__(self, index):
+            return x[index] + 0.01 * (torch.randn(4) + np.random.rand()), y[index]
+
+    for epsilon, order in ((8.0, (None, TEST)), (9.0, (TEST, None))):
+        first, paid = quick(model, epsilon, data=Jittered(), held_out=order[0], steps=2), spent(data_set)
+        again = quick(model, epsilon, data=Jittered(), held_out=order[1], steps=2)
+        assert again.reused == first.queries > 0 and spent(data_set) == paid
+    assert again.accuracy.overall is None, "the rows that it could have spared are in the pool"

@@ -4,6 +4,7 @@ import copy
 import hmac
 import json
 import math
+import random
 
 import dp_accounting
 import numpy as np
@@ -18,6 +19,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from zoracle.client import DataOptions, connect, distill, train_teachers
+from zoracle.client.data.rows import repeatable
 from zoracle.client.local.public import classified_rows, input_of
 from zoracle.client.teachers import dp_sgd, shard_of
 from zoracle.client.teachers.subjects import subject_ids
@@ -250,3 +252,18 @@ def test_check_says_when_the_teachers_are_too_few(tmp_path):
     for count, warned in ((1, True), (6, False)):
         report = check(bring_teachers(teacher_files(tmp_path, weights(count)), data_set, tmp_path / str(count)))
         assert not report.problems and ("too few to teach" in report.private[0].notes[-1]) == warned
+
+
+def test_no_seed_of_the_owners_fixes_the_transforms_of_sensitive_rows(tmp_path, data_set, monkeypatch):
+    """Else removing one subject would shift the draws of all who come after."""
+    drawn = []
+
+    def read(sensitive, *_):
+        drawn.append((random.random(), np.random.rand(), float(torch.rand(()))))
+        raise errors.BadFile("enough")
+
+    monkeypatch.setattr("zoracle.client.teachers.training._sensitive_rows", read)
+    for _ in range(2):
+        with repeatable(0), pytest.raises(errors.BadFile, match="enough"):
+            train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", data_set=data_set, subjects="each-row", classes=3)
+    assert all(first != second for first, second in zip(*drawn, strict=True))

@@ -8,7 +8,7 @@ import torch
 from ...client import RemoteModel, Score, SparseCGE
 from ...client.data import Batch
 from ...client.estimating.estimators import Estimator
-from ...client.estimating.shares import grasp_scores, strongest
+from ...client.estimating.shares import grasp_scores, kept_by_grasp, strongest
 from ...client.methods.recipe import Recipe, RecipeLearner
 from ...client.methods.spaces import SpaceLoss
 from ...client.training import Learner, Setting
@@ -47,8 +47,7 @@ class _Grasped(RecipeLearner):
         self._rows = int(min(_PUBLISHED_ROWS, setting.rows, max(2, each**0.5 / 2)))
         self._directions = int(min(_PUBLISHED_DIRECTIONS, max(1, each / self._rows - 1)))
         self.set_up_cost = self._masks * 2 * self._rows * (self._directions + 1)
-        pruned = sum(x.numel() for x in self.space.parameters.values() if x.ndim > 1)
-        probes = sum(self.sizes.values()) - pruned + (pruned and max(1, round(DENSITY * pruned)))
+        probes = kept_by_grasp(self.space.parameters, DENSITY)
         self.step_cost = self.rows * (probes * (1 + self.estimator.central) + 1)
         self._weights = setting.model.weights() if setting.model.description.weights_shared else None
         self._mask: dict[str, torch.Tensor] = {}

@@ -65,6 +65,7 @@ def overlap(
         list[str] | None, typer.Option(help="tune, tune-batch-statistics or defend; by default all.")
     ] = None,
     step_ms: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable; by default 150 and 1000.")] = None,
+    tunable: Annotated[list[str] | None, typer.Option(help="Globs of the weights to tune; by default all.")] = None,
     round_trip_ms: Annotated[int, typer.Option(min=0, max=2000, help="What the relay adds.")] = 50,
     steps: Annotated[int, typer.Option(min=1, help="To time, near and far.")] = 8,
     as_json: Json = False,
@@ -72,7 +73,7 @@ def overlap(
     """How busy tune and defend keep the engine on ResNet-20, and how much longer a step takes from afar."""
     from ...bench import overlap as benchmark
 
-    seconds = [ms / 1e3 for ms in step_ms or (150, 1000)]
+    seconds, engine = [ms / 1e3 for ms in step_ms or (150, 1000)], engine | {"tunable": tunable or "*"}
     with shown() as progress:
         found = [*benchmark.overlap(job or benchmark.JOBS, seconds, round_trip_ms / 1e3, steps, progress, **engine)]
     lines = [

@@ -1,7 +1,8 @@
 """What stands between a `RemoteModel` and a server, and the pieces that every such thing needs."""
 
+import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -27,16 +28,21 @@ class Meter:
     def remaining(self) -> int | None:
         return None if self.cap is None else self.cap - self.spent
 
-    def hold(self, evaluations: int) -> None:
+    def require(self, evaluations: int) -> None:
+        if self.cap is not None and evaluations > (left := self.cap - self.spent - self._held):
+            raise BudgetExhausted(f"the query costs {evaluations:,} evaluations; your own budget has {left:,} left")
+
+    @contextlib.contextmanager
+    def holding(self, evaluations: int) -> Iterator[None]:
         """Set aside a query's cost, so that concurrent queries cannot pass the cap together."""
         with self._lock:
-            if self.cap is not None and evaluations > (left := self.cap - self.spent - self._held):
-                raise BudgetExhausted(f"the query costs {evaluations:,} evaluations; your own budget has {left:,} left")
+            self.require(evaluations)
             self._held += evaluations
-
-    def release(self, evaluations: int) -> None:
-        with self._lock:
-            self._held -= evaluations
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._held -= evaluations
 
     def count(self, *, evaluations: int = 0, bytes_sent: int = 0) -> None:
         with self._lock:

@@ -1,7 +1,7 @@
 """A private model, as a client holds it: teachers that give noisy answers, and no others."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from ...core.private_query import PrivateAnswer, PrivateBudget, PrivateDescripti
 from ...core.query import Answer, Query
 from ...protos import codec, errors, oracle_pb2, private_pb2_grpc
 from ...protos import private_pb2 as pb
+from ..arguments import Array, Inputs, as_tensor, named_inputs
 from .backend import Meter
 from .channels import Metadata
 from .replicas import Replicas
@@ -40,12 +41,12 @@ class Teachers:
 
     def query(
         self,
-        x: torch.Tensor | Mapping[str, torch.Tensor],
+        x: Inputs,
         kind: str = "votes",
         *,
         mu: float = 0.0,
         radius: float | None = None,
-        centre: torch.Tensor | None = None,
+        centre: Array | None = None,
         request_id: str | None = None,
     ) -> PrivateAnswer:
         """The teachers' mean votes, probabilities, logits or hints for a batch, with noise that makes it μ-private.
@@ -53,10 +54,8 @@ class Teachers:
         Each teacher's whole answer is first projected on the ball of `radius` about `centre`. The same `request_id`
         and query get the same answer again, at no cost.
         """
-        named = x if isinstance(x, Mapping) else {self.description.inputs[0].name: x}
-        inputs = {name: torch.as_tensor(value).cpu() for name, value in named.items()}
-        centre = None if centre is None else torch.as_tensor(centre).cpu()
-        query = checked_private(PrivateQuery(inputs, kind, mu, radius, centre), self.about)
+        centre = None if centre is None else as_tensor(centre, "the centre")
+        query = checked_private(PrivateQuery(named_inputs(x, self.description), kind, mu, radius, centre), self.about)
         return self.send(query, request_id or secrets.token_hex(16))
 
     def send(self, query: PrivateQuery, request_id: str) -> PrivateAnswer:
@@ -71,13 +70,10 @@ class Teachers:
                 pb.Part(data=data[at : at + codec.MESSAGE_BYTES]) for at in range(0, len(data), codec.MESSAGE_BYTES)
             )
 
-        self.meter.hold(query.rows)
-        try:
+        with self.meter.holding(query.rows):
             reply = self._call(lambda stub: stub.Ask(parts(), self._deadline, self._metadata), long=True)
             self.meter.count(evaluations=query.rows * (request_id not in self._counted))
             self._counted.add(request_id)
-        finally:
-            self.meter.release(query.rows)
         return PrivateAnswer.from_proto(reply)
 
     def ask(self, query: Query, request_id: str) -> Answer:

@@ -49,7 +49,7 @@ class FolderRows(Rows):
     def __init__(self, root: Path, model: Description, options: DataOptions) -> None:
         if len(model.inputs) != 1:
             raise WrongShape(f"{root} gives one image a row; the model takes {some([i.name for i in model.inputs])}")
-        self.source, self._root, self._spec = str(root), root, model.inputs[0]
+        self.source, self._spec = str(root), model.inputs[0]
         self._settings, self._collator = settings(model, options), Collator(model, options)
         self._files, names = listing(root, options)
         self._sizes = np.array([os.stat(file).st_size for file in self._files])  # noqa: PTH116 (a Path costs more)

@@ -27,6 +27,16 @@ def image_layout(spec: Input) -> Layout | None:
     return next(iter(_layouts(spec.shape)), None)
 
 
+def channels_first(x: torch.Tensor, layout: str | None) -> torch.Tensor:
+    """A batch of images as [rows, channels, height, width]. Rows with no layout stay as they are."""
+    return x[:, None] if layout == "hw" else x.movedim(3, 1) if layout == "hwc" else x
+
+
+def laid_out(images: torch.Tensor, layout: str | None) -> torch.Tensor:
+    """Undo `channels_first`."""
+    return images[:, 0] if layout == "hw" else images.movedim(1, 3) if layout == "hwc" else images
+
+
 @dataclass(frozen=True)
 class Frame:
     """The layout and the measures of an image; height and width may be FREE."""
@@ -55,14 +65,8 @@ class Conversion:
 
     def __call__(self, pixels: torch.Tensor, white: float) -> torch.Tensor:
         """Rows of floats in the source's frame, flat or not, to rows in the target's."""
-        if self.source.layout == "hwc":
-            images = pixels.reshape(-1, *self.source.axes("hwc")).permute(0, 3, 1, 2)
-        else:
-            images = pixels.reshape(-1, *self.source.axes("chw"))
-        images = self._resized(_recoloured(images, self.target.channels, white))
-        if self.target.layout == "hw":
-            return images[:, 0]
-        return images.permute(0, 2, 3, 1) if self.target.layout == "hwc" else images
+        images = channels_first(pixels.reshape(-1, *self.source.axes(self.source.layout)), self.source.layout)
+        return laid_out(self._resized(_recoloured(images, self.target.channels, white)), self.target.layout)
 
     def _resized(self, images: torch.Tensor) -> torch.Tensor:
         have, want = self.source.axes("hw"), self.target.axes("hw")

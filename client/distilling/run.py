@@ -77,28 +77,38 @@ def distill(
         raise InvalidArgument("steps and rate must be above 0")
 
     spec, options = about.model.inputs[0], options or DataOptions()
-    public = read_public(public_data, spec, about.class_names, options)
-    if held_out is None:
-        public, scored = _split(public, classes)
-    else:
-        scored = read_public(held_out, spec, about.class_names, options)
-        if not len(scored := scored[scored.labelled]):
-            raise InvalidArgument("the held-out rows have no labels to score the student on")
+    whole = read_public(public_data, spec, about.class_names, options)
+    images, (kept, spared) = Images.of(spec, whole.x, flip), _split(whole, classes)
+    scored = spared if held_out is None else read_public(held_out, spec, about.class_names, options)
+    if not len(scored := scored[scored.labelled]) and held_out is not None:
+        raise InvalidArgument("the held-out rows have no labels to score the student on")
+
+    def pooled(public: Public) -> tuple[Public, Public, str]:
+        """With the method's pool, and all that decides what is bought."""
+        # Answers of a teacher that DP-SGD trained are free, so a new one is asked anew.
+        pool, version = method.pool(public, images, classes), about.model.version if about.training_mu else ""
+        return (
+            public,
+            pool,
+            digest(about.data_set, about.class_names, version, public.fingerprint, len(pool), cost, method),
+        )
+
+    public, pool, identity = pooled(kept if held_out is None else whole)
+    if epsilon and len(spared) and not answers and not usual_path(identity).exists():
+        # Giving `held_out`, or leaving it out, moves rows in or out of the pool, and must not buy the answers again.
+        other = pooled(whole if held_out is None else kept)
+        if usual_path(other[2]).exists():
+            (public, pool, identity), scored = other, scored if held_out is not None else scored[scored.labelled[:0]]
     if not epsilon and not len(public.labelled):
         raise NoSignal("with no public label and an epsilon of 0, there is nothing to learn from")
     with seeded(seed, chosen_device("auto")):
-        images = Images.of(spec, public.x, flip)
         student = built_in(student, public.x, images, classes) if isinstance(student, str) else student
         require_classifier(student, public.x, classes, "student")
         helper = None if auxiliary is None else OnnxFile(auxiliary)
-        pool = method.pool(public, images, classes)
 
         def planned() -> list[Ask]:
             return method.plan(about, 0 if about.training_mu else cost, pool)
 
-        # Answers of a teacher that DP-SGD trained are free, so a new one is asked anew.
-        version = about.model.version if about.training_mu else ""
-        identity = digest(about.data_set, about.class_names, version, public.fingerprint, len(pool), cost, method)
         bought = Answers(teachers, Path(answers or usual_path(identity)) if epsilon else None, identity, planned)
         steps = steps or min(max(_EPOCHS * (len(public) + len(pool)) // 2 // 64, _FEWEST_STEPS), _MOST_STEPS)
         given = student, pool, len(public), images, about, bought, trunk, helper
@@ -109,7 +119,7 @@ def distill(
     paid = cost_of(about.training_mu) + sum(ask.cost for ask in bought.plan) if bought.plan else 0
     spent = epsilon_of_cost(paid, about.delta)
     notes = [] if bought.plan or not epsilon else [_NOTHING_TO_ASK]
-    notes += [] if len(scored) else ["too few labels to spare any for an accuracy; give held_out (--held-out)"]
+    notes += [] if len(scored) else ["no labelled rows could be spared for an accuracy; give held_out (--held-out)"]
     return Distilled(
         student=student,
         example=public.x[[0, -1]],
@@ -140,4 +150,4 @@ def _split(public: Public, classes: int) -> tuple[Public, Public]:
     if len(labelled) >= _LABELS_TO_SPARE * classes:
         order = torch.randperm(len(labelled), generator=torch.Generator().manual_seed(0))
         held[labelled[order[: len(labelled) // 10]]] = True
-    return public[~held], public[held]
+    return public[~held] if held.any() else public, public[held]

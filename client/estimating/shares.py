@@ -82,6 +82,12 @@ def strongest(parameters: Parameters, scores: Mapping[str, torch.Tensor], densit
     return {n: parts[n].nonzero()[:, 0] if n in parts else torch.arange(x.numel()) for n, x in parameters.items()}
 
 
+def kept_by_grasp(parameters: Parameters, density: float) -> int:
+    """How many coordinates ZO-GraSP leaves to probe, whichever they are."""
+    pruned = sum(x.numel() for x in parameters.values() if x.ndim > 1)
+    return sum(x.numel() for x in parameters.values()) - pruned + (pruned and max(1, round(density * pruned)))
+
+
 def root_shares(sizes: Mapping[str, int], coordinates: int) -> dict[str, float]:
     """Shares for about so many `coordinates`, with each tensor's count in proportion to the root of its size."""
     return {name: count / sizes[name] for name, count in root_counts(sizes, coordinates, sizes).items()}

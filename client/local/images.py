@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from ...core.description import Input
 from ..data import image_layout
+from ..data.images import channels_first, laid_out
 
 # The most that each entry of an affine map moves, in halves of the image: scale, shear and shift.
 _REACH = ((0.12, 0.2, 0.08), (0.16, 0.12, 0.08))
@@ -27,7 +28,7 @@ class Images:
         return Images(layout, Images(layout).channels_first(x[:1]).shape[1] > 1 if flip is None else flip)
 
     def channels_first(self, x: torch.Tensor) -> torch.Tensor:
-        return (x[:, None] if self.layout == "hw" else x.permute(0, 3, 1, 2) if self.layout == "hwc" else x).float()
+        return channels_first(x, self.layout).float()
 
     def distorted(self, x: torch.Tensor, strength: torch.Tensor | float = 1.0) -> torch.Tensor:
         """Each image under its own random affine map. `strength` is a number, or [rows, 1, 1]."""
@@ -49,7 +50,4 @@ class Images:
         return self._like(torch.where(turned, joined.flip(2, 3), joined), x)
 
     def _like(self, images: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        laid_out = (
-            images[:, 0] if self.layout == "hw" else images.permute(0, 2, 3, 1) if self.layout == "hwc" else images
-        )
-        return (laid_out if x.is_floating_point() else laid_out.round()).to(x.dtype)
+        return laid_out(images if x.is_floating_point() else images.round(), self.layout).to(x.dtype)

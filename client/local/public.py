@@ -67,7 +67,8 @@ def read_public(data: Data, spec: Input, class_names: Sequence[str], options: Da
             raise TooLarge(f"public data is held in memory, and this is over the limit of {_LARGEST_BYTES >> 30} GiB")
         features.append(list(rows.feature_names))
         for indices in torch.arange(len(rows)).split(at_once(first.numel())):
-            inputs, y = rows.take(indices)
+            # Paid answers are found again by these rows, so random transforms must give the same ones in every run.
+            inputs, y = rows.take(indices, seed=len(xs))
             if y is not None and y.ndim != 1:
                 raise WrongLabel(f"{rows.source}: give one label for each row, or -1 for a row that has none")
             xs.append(inputs[spec.name])

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ...core.chunks import rows_to_run
+from ...core.runtime import callers_session
 from ...core.storage import PathLike
 from ...protos.errors import BadFile
 
@@ -15,17 +16,12 @@ class OnnxFile:
     """Its outputs are scores, and then any hints."""
 
     def __init__(self, source: PathLike | bytes, threads: int | None = None) -> None:
-        import onnxruntime  # only now: importing the client does not load it
-
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, threads or torch.get_num_threads()
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         self._name = "the model" if isinstance(source, bytes) else str(source)
         if not isinstance(source, bytes) and not Path(source).is_file():
             raise BadFile(f"cannot load {source}: there is no such file")
         try:
             found = source if isinstance(source, bytes) else Path(source)
-            self._session = onnxruntime.InferenceSession(found, options, ["CPUExecutionProvider"])
+            self._session = callers_session(found, torch.device("cpu"), threads)
         except Exception as error:
             raise BadFile(f"cannot load {self._name}: {error}") from None
 

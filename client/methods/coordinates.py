@@ -10,7 +10,7 @@ from ...core import storage
 from ...protos.errors import InvalidArgument
 from ..data import Batch
 from ..estimating.estimators import SparseCGE
-from ..estimating.shares import root_shares, zo_grasp
+from ..estimating.shares import kept_by_grasp, root_shares, zo_grasp
 from ..model import RemoteModel
 from ..scoring import Score
 from ..training import Learner, Setting
@@ -126,8 +126,7 @@ class _DeepZero(_SparseLearner):
         model, self._method = setting.model.description, method
         self.rows, self.shares = min(method.rows, setting.rows), {}
         self._grasp_rows = min(self._ROWS_A_CLASS * (model.classes or 10), setting.rows)
-        pruned = sum(size for name, size in self.sizes.items() if self.offset[name].ndim > 1)
-        probes = sum(self.sizes.values()) - pruned + (pruned and max(1, round((1 - method.sparsity) * pruned)))
+        probes = kept_by_grasp(self.offset, 1 - method.sparsity)
         self.step_cost = self.rows * (probes + 1)
         self.set_up_cost = 2 * self._grasp_rows * (method.grasp_directions + 1)
         self.default_steps = method.epochs * math.ceil(setting.rows / self.rows)

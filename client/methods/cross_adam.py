@@ -73,6 +73,7 @@ class _CrossAdam(Stepper):
         self.optimiser = self.scaled_adam(betas=(0.8, 0.999))
         self._arrange()
         self.default_steps = max(1, (self._budget - self.set_up_cost) // self.step_cost)
+        self._quoted = self.set_up_cost + self.default_steps * self.step_cost
 
     @property
     def _noisy(self) -> bool:
@@ -123,8 +124,13 @@ class _CrossAdam(Stepper):
             cost += self._trial_cost
         shapes = {name: self.space.parameters[name].shape for name in crossed}
         self._liveness = {name: (torch.ones(height), torch.ones(width)) for name, (height, width) in shapes.items()}
+        self._settle(found, cost)
+
+    def _settle(self, found: Calibration | None, cost: int) -> None:
+        """Where the oracle is noisy a step may cost more, and a run with no budget must keep to its quote even so."""
         self.calibration, self.set_up_cost = found, cost
         self._arrange()
+        self.default_steps = max(1, min(self.default_steps, (self._quoted - cost) // self.step_cost))
 
     def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
         """At most two round trips: the pool's losses choose the rows, and then all probes travel together."""
@@ -186,11 +192,10 @@ class _CrossAdam(Stepper):
 
     def restore(self, state: Tensors) -> None:
         super().restore(state)
-        self.calibration, self.set_up_cost = unpacked(state)
         for name, live in storage.section("liveness", state).items():
             height = len(self.space.parameters[name])
             self._liveness[name] = live[:height].clone(), live[height:].clone()
-        self._arrange()
+        self._settle(*unpacked(state))
 
     def _random(self, label: str) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self.setting.seed, f"cross-adam {label}"))

@@ -1,9 +1,5 @@
-"""From public and sensitive data to a folder that an oracle can serve.
+"""From public and sensitive data to a folder that an oracle can serve."""
 
-All that teachers share is made in `_shared`, which is never given a sensitive row.
-"""
-
-import copy
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -22,17 +18,16 @@ from ...core.storage import PathLike
 from ...protos.codec import DTYPES
 from ...protos.errors import InvalidArgument
 from ..data import Data, DataOptions, Rows
-from ..local.embedding import embedding
-from ..local.fitting import outputs, require_classifier
-from ..local.images import Images
+from ..data.rows import repeatable
+from ..local.fitting import outputs
 from ..local.networks import Tapped
 from ..local.public import Public, classified_rows, input_of, names_of, read_public
 from . import dp_sgd
 from .heads import Ridge, built_in_head, taught
+from .shared import BATCH_ROWS, shared_by_all
 from .subjects import EACH_ROW, Subjects, shard_of, subject_ids, without_ids
 from .writing import Writer
 
-_ROWS_AT_ONCE = 1024
 _THIN_SHARD = 3  # rows for each class
 
 
@@ -49,20 +44,6 @@ class TrainedTeachers:
     subjects: int
     seconds: float
     notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class _Shared:
-    trunk: nn.Module | None
-    auxiliary: nn.Module
-    features: torch.Tensor
-    images: Images | None  # if the head itself sees them
-
-    def of(self, rows: Rows, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The head's inputs and the labels. Rows are batched only together, as rounding may depend on a batch."""
-        batches = ((inputs["x"], y) for inputs, y in map(rows.take, indices.split(_ROWS_AT_ONCE)))
-        xs, ys = zip(*((outputs(self.trunk, x) if self.trunk else x, y) for x, y in batches), strict=True)
-        return torch.cat(xs), torch.cat(ys)
 
 
 def train_teachers(
@@ -109,9 +90,9 @@ def train_teachers(
         Tapped(head, hint)
     options = without_ids(subjects, replace(options or DataOptions(), classes=None))
     # Reading rows may draw random numbers. From a known seed, one subject's draws would shift everybody else's.
-    with teachers_folder(out, data_set, force) as folder, seeded(secrets.randbits(63)):
+    with teachers_folder(out, data_set, force) as folder, repeatable(secrets.randbits(63)):
         tell("reading")
-        with seeded(seed):
+        with repeatable(seed):
             spec = Input("x", input_dtype, tuple(input_shape)) if input_shape else input_of(public, names, options)
             known = read_public(public, spec, names, options)
         rows = _sensitive_rows(sensitive, spec, names, known, options)
@@ -123,7 +104,7 @@ def train_teachers(
         # A built-in head may move far from the auxiliary teacher: the votes average out what each overfits.
         first_rate, own_rate = (1e-3, 1e-3) if isinstance(architecture, nn.Module) else (1e-2, 3e-2)
         with seeded(seed, chosen_device("auto")):
-            shared = _shared(known, spec, len(names), architecture, trunk, epochs or 30, rate or first_rate)
+            shared = shared_by_all(known, spec, len(names), architecture, trunk, epochs or 30, rate or first_rate)
         hint_shape = tuple(outputs(Tapped(shared.auxiliary, hint, True), shared.features).shape[1:]) if hint else ()
         writer = Writer(folder, shared.trunk, shared.auxiliary, hint, known.x[:2], shared.features)
         writer.require_exported(shared.auxiliary)
@@ -143,7 +124,7 @@ def train_teachers(
             dp_sgd.require_trainable(shared.auxiliary, shared.features)
             dp_sgd.require_rows_apart(shared.trunk, known.x)
             # Every batch is whole, so that the trunk rounds a row alike however many there are.
-            padded = torch.arange(-(-len(rows) // _ROWS_AT_ONCE) * _ROWS_AT_ONCE).clamp(max=len(rows) - 1)
+            padded = torch.arange(-(-len(rows) // BATCH_ROWS) * BATCH_ROWS).clamp(max=len(rows) - 1)
             (x, y), steps = (part[: len(rows)] for part in shared.of(rows, padded)), epochs or 40
             data_set.charge_training(training_mu, folder.version)
             step_size = rate or (0.15 if isinstance(shared.auxiliary, Ridge) else 3 * first_rate)
@@ -186,21 +167,3 @@ def _sensitive_rows(data: Data, spec: Input, names: Sequence[str], public: Publi
     if public.feature_names and rows.feature_names and list(rows.feature_names) != list(public.feature_names):
         raise InvalidArgument("the public and sensitive tables differ in their columns; set the option features")
     return rows
-
-
-def _shared(
-    public: Public, spec: Input, classes: int, head: str | nn.Module, trunk: nn.Module | None, epochs: int, rate: float
-) -> _Shared:
-    """A built-in head stands on an embedding of the trunk's features. The owner's own takes them as they are."""
-    images, labelled, trunk = Images.of(spec, public.x), public[public.labelled], copy.deepcopy(trunk)
-    if isinstance(head, str):
-        trunk, points = embedding(public.x, images, trunk)
-        start, x, example = built_in_head(head, points.shape[1], classes), points[public.labelled], points[[0, -1]]
-    else:
-        both = torch.cat([public.x[[0, -1]], labelled.x])
-        require_classifier(nn.Sequential(trunk or nn.Identity(), copy.deepcopy(head)), both, classes, "architecture")
-        both = outputs(trunk, both) if trunk else both
-        start, x, example = copy.deepcopy(head).cpu(), both[2:], both[:2]
-    images = None if trunk else images
-    auxiliary = taught(start, x, labelled.y, epochs, rate, images, int(torch.randint(1 << 62, ()))) if len(x) else start
-    return _Shared(trunk, auxiliary.eval(), example, images)

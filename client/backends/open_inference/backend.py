@@ -127,11 +127,8 @@ class OpenInferenceBackend:
     def _tried(self, batch: Tensors) -> Tensors:
         """Trial rows are the server's work too, so they count against the caller's budget."""
         rows = len(next(iter(batch.values())))
-        self.meter.hold(rows)
-        try:
+        with self.meter.holding(rows):
             return self._run(batch, self._asked)
-        finally:
-            self.meter.release(rows)
 
     def _require_numbered(self, labels: torch.Tensor, logits: torch.Tensor) -> None:
         known = (labels >= 0) & (labels < logits.shape[1])

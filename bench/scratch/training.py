@@ -1,123 +1,38 @@
-"""DeepZero's experiments: networks trained from random weights, with batch statistics, on 32×32 colour images."""
+"""Training by each method, and how closely a simulation follows it."""
 
 import contextlib
-import json
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import nn
 
-from ..client import (
+from ...client import (
     CGE,
     RGE,
     CrossAdam,
-    DataOptions,
     DeepZero,
     Progress,
     Recipe,
     RemoteModel,
     SparseCGE,
     Trained,
-    connect,
     evaluate,
-    export,
     plan,
     root_shares,
     tune,
 )
-from ..client.data import Data, labelled_rows
-from ..client.estimating.shares import grasp_scores, strongest
-from ..client.methods import Method
-from ..core.devices import seeded
-from ..core.progress import Watcher
-from ..core.storage import replacing
-from ..oracle import serve
-from ..protos.errors import BadFile, BudgetExhausted, InvalidArgument
-from .networks import ResNet, small_cnn
-from .simulated import simulated
+from ...client.data import Data, labelled_rows
+from ...client.methods import Method
+from ...core.progress import Watcher
+from ...protos.errors import BudgetExhausted, InvalidArgument
+from .experiment import Experiment
+from .sparsity import DENSITY, SHARES, shares
 
-NETWORKS: dict[str, Callable[[], nn.Module]] = {"cnn": small_cnn, "resnet20": ResNet}
-SHARES = ("grasp", "zo-grasp", "zo-grasp-fresh", "uniform", "root")
-_DENSITY, _DECAY = 0.1, 0.03
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """`folder` keeps the network and the checkpoint, so that the same call goes on from them."""
-
-    network: str
-    data: Data
-    folder: Path
-    seed: int = 0
-    options: DataOptions = field(default_factory=DataOptions)
-    engine: Mapping[str, Any] = field(default_factory=dict)
-
-    def net(self) -> nn.Module:
-        with seeded(self.seed):
-            return NETWORKS[self.network]()
-
-    @contextlib.contextmanager
-    def model(self, simulate: bool) -> Iterator[RemoteModel]:
-        file, serving = self.path("onnx"), {"tunable": "*", "share_weights": True, **self.engine}
-        if not file.exists():
-            export(self.net(), torch.zeros(2, 3, 32, 32), file, batch_statistics=True)
-        if simulate:
-            yield simulated(file, **serving)
-            return
-        with serve(file, **serving) as server, connect(server.address) as model:
-            yield model
-
-    def path(self, ending: str) -> Path:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise BadFile(f"cannot use {self.folder} as a folder: {error.strerror}") from None
-        return self.folder / f"{self.network}-{self.seed}.{ending}"
-
-
-def shares(experiment: Experiment, model: RemoteModel, way: str, rows: int = 250) -> dict[str, float]:
-    """Each tensor's share of the probes at 90% sparsity. "grasp" takes Hg from autograd, as no client could."""
-    if way not in SHARES:
-        raise InvalidArgument(f"there are no shares {way!r}; choose {', '.join(SHARES)}")
-    net, offset = experiment.net(), model.zero_offset()
-    pruned = {name: x.numel() for name, x in offset.items() if x.ndim > 1}
-    if "grasp" not in way:
-        even = dict.fromkeys(pruned, _DENSITY)
-        return dict.fromkeys(offset, 1.0) | (
-            even if way == "uniform" else root_shares(pruned, round(_DENSITY * sum(pruned.values())))
-        )
-    if (file := experiment.path(f"{way}-{rows}.json")).exists():
-        return dict(json.loads(file.read_text()))
-    data = labelled_rows(experiment.data, model.description, experiment.options)
-    inputs, y = data.take(torch.from_numpy(np.random.default_rng(experiment.seed).permutation(len(data))[:rows]))
-    assert y is not None
-    if way == "grasp":
-        weights = [net.get_parameter(name) for name in pruned]
-        gradients = torch.autograd.grad(F.cross_entropy(net(*inputs.values()), y), weights, create_graph=True)
-        products = torch.autograd.grad(gradients, weights, [gradient.detach() for gradient in gradients])
-        scores = {name: (w.detach() * hg).abs() for name, w, hg in zip(pruned, weights, products, strict=True)}
-    else:
-        objective, fresh = model.objective(inputs, y), way.endswith("fresh")
-        scores = grasp_scores(offset, objective, weights=model.weights(), seed=experiment.seed, fresh=fresh)
-    found = {name: len(kept) / offset[name].numel() for name, kept in strongest(offset, scores, _DENSITY).items()}
-    with replacing(file) as written:
-        written.write_text(json.dumps(found))
-    return found
-
-
-def misplaced(found: Mapping[str, float], reference: Mapping[str, float], model: RemoteModel) -> float:
-    """The part of the probes of matrices that would have to move to another tensor to give the reference's shares."""
-    sizes = {name: tensor.size for name, tensor in model.description.tunable.items() if len(tensor.shape) > 1}
-    moved = sum(abs(found[name] - reference[name]) * size for name, size in sizes.items())
-    return moved / 2 / sum(reference[name] * size for name, size in sizes.items())
+_DECAY = 0.03
 
 
 def method(
@@ -210,7 +125,7 @@ def follow(experiment: Experiment, steps: int, rows: int, probes: int | None) ->
     for simulate in (True, False):
         with experiment.model(simulate) as model:
             sizes = {name: tensor.size for name, tensor in model.description.tunable.items()}
-            each = root_shares(sizes, probes or round(_DENSITY * sum(sizes.values())))
+            each = root_shares(sizes, probes or round(DENSITY * sum(sizes.values())))
             recipe = Recipe(partial(SparseCGE, shares=each), torch.optim.Adam, 0.015, rows)
             step_cost = rows * (1 + sum(round(each[name] * sizes[name]) for name in sizes))
             saved = experiment.path(f"follow-{steps}-{step_cost}{'-simulated' * simulate}.checkpoint")

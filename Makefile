@@ -5,12 +5,14 @@ PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Izoracle/protos=protos zoracle/protos/oracle.proto zoracle/protos/private.proto zoracle/protos/open_inference.proto
 GENERATED := oracle_pb2.py oracle_pb2.pyi oracle_pb2_grpc.py private_pb2.py private_pb2.pyi private_pb2_grpc.py open_inference_pb2.py open_inference_pb2.pyi
 
-.PHONY: demo test lowest installs reference lint protos generate
+.PHONY: demo test pytest lowest installs reference lint protos generate
 
 demo: .venv/installed
 	$(BIN)/zoracle demo
 
-test: lint
+test: lint pytest
+
+pytest: .venv/installed
 	$(BIN)/$(PYTEST)
 
 # The tests again, in the venv LOWEST, with every dependency at the lowest version that pyproject.toml allows.
@@ -29,7 +31,9 @@ reference: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	@# pip would compile on one core, and every package's tests too. Some files are for a newer Python, and fail.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
 # mypy and import-linter cannot see through the editable install, so they read a plain copy.

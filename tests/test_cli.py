@@ -1,5 +1,6 @@
 """The commands, as a user runs them."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -7,32 +8,35 @@ import sys
 
 import numpy as np
 import pytest
-from support import ZORACLE, run_zoracle, serve_process, stock_outputs
+from support import ZORACLE, stock_outputs
 
+from zoracle.bench import demos
 from zoracle.bench import model as model_benchmark
-from zoracle.bench.demos import digits
 from zoracle.client import DataOptions
+from zoracle.oracle import serve
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """Digits as people keep them: bytes, with no channel axis."""
     folder = tmp_path_factory.mktemp("digits")
-    for name, (x, y) in zip(("train", "test"), digits(), strict=True):
+    for name, (x, y) in zip(("train", "test"), demos.digits(), strict=True):
         np.savez(folder / f"{name}.npz", x=(x[:, 0] * 255).byte().numpy(), y=y.numpy())
     return folder / "train.npz", folder / "test.npz"
 
 
-def test_the_demo_learns_the_digits():
-    done = run_zoracle("demo", "--json")
-    result = json.loads(done.stdout)
-    assert done.returncode == 0 and "at most" in done.stderr
-    assert result["before"] < 0.3 and result["after"] >= 0.95 and result["evaluations"] > 0
+def test_the_demo_learns_the_digits(zoracle, sized, monkeypatch):
+    monkeypatch.setattr(demos, "tune_demo", functools.partial(demos.tune_demo, **sized({"budget": 400_000}, {})))
+    status, out, error = zoracle("demo", "--json")
+    result = json.loads(out)
+    assert status == 0 and "at most" in error
+    assert result["before"] < 0.3 and result["after"] >= sized(0.8, 0.95) and result["evaluations"] > 0
 
 
-def test_serve_tune_with_ctrl_c_eval_and_apply(zoracle, net_file, files, tmp_path):
+def test_tune_with_ctrl_c_eval_and_apply(zoracle, net_file, files, tmp_path):
     plugin, baked = tmp_path / "digits.plugin", tmp_path / "baked.onnx"
-    with serve_process(net_file, "--tunable", "*", "--budget", 10**6) as (_, address):
+    with serve(net_file, tunable="*", budget=10**6) as server:
+        address = server.address
         arguments = ["tune", address, "--data", files[0], "--out", plugin, "--budget", 100_000, "--json"]
         with subprocess.Popen([ZORACLE, *map(str, arguments)], stdout=-1, stderr=-1, text=True) as first:
             cost, time, step = (first.stderr.readline() for _ in range(3))

@@ -63,6 +63,7 @@ class Server:
         self.oracle.reload()
 
     def wait(self) -> None:
+        """Until another thread stops it, for a script that does nothing but serve."""
         self._server.wait_for_termination()
 
     def stop(self, grace: float = 0.0) -> None:

@@ -113,7 +113,7 @@ def test_crosses_give_a_dense_layers_whole_gradient_and_leave_other_matrices_alo
     with served(network(tmp_path, "Tanh"), tunable="*", path=path) as model:
         learner, split = set_up(model, CrossAdam(rows=6, probes=500, pool=1), 100_000)
         spent, batch = model.spent, split.batch(0, learner.rows)
-        learner.measure(model, batch, 0)
+        learner.measure(model, learner.prepare(0), 0)
         assert model.spent - spent == learner.step_cost == 6 * (1 + 64 + (64 + 12 - 1) + (12 + 10 - 1))
     weights = {name: x.clone().requires_grad_() for name, x in WEIGHTS.items()}
     loss_of(weights, batch.inputs["x"], batch.targets, torch.tanh).backward()

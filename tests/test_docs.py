@@ -11,6 +11,7 @@ import runpy
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import typer
@@ -19,6 +20,7 @@ from services import free_port
 from zoracle.cli import options
 from zoracle.cli.main import app
 from zoracle.client import RemoteModel
+from zoracle.core.losses import LOSSES
 from zoracle.oracle import check, serve, settings
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +47,7 @@ def test_the_code_runs(page, zoracle, samples, certificates, tmp_path, monkeypat
     ports, scope = {}, {"__name__": "__main__"}
     text = re.sub(r"[\w.]+:(50\d{3})\b", lambda at: f"127.0.0.1:{ports.setdefault(at[1], free_port())}", PAGES[page])
 
-    with contextlib.ExitStack() as servers:
+    with contextlib.ExitStack() as servers, mock.patch.dict(LOSSES):  # a page may add a loss
         background = lambda source, given, *_: servers.enter_context(serve(source, **given))  # noqa: E731
         monkeypatch.setattr("zoracle.cli.owner.running.run", background)
         for kind, block in runnable(text):

@@ -1,13 +1,11 @@
 """Five small tasks on the data that scikit-learn bundles. No default was chosen on them."""
 
 import contextlib
-import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -19,6 +17,7 @@ from ...oracle import serve
 from ..demos import Pair, digits
 from ..networks import digits_cnn
 from ..simulated import simulated
+from ..speed.models import quantise
 from .tasks import Task, own_task
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -129,23 +128,4 @@ def _make(spec: BuiltIn, train: Pair, file: Path) -> None:
         export(net, x, file)
         return
     with tempfile.TemporaryDirectory() as folder, replacing(file) as partial:
-        _quantise(export(net, x, Path(folder, "float.onnx")), x.numpy(), partial)
-
-
-def _quantise(source: Path, sample: np.ndarray, out: Path) -> None:
-    import onnx
-    from onnxruntime import quantization
-
-    feeds = iter([{onnx.load(source).graph.input[0].name: sample}])
-
-    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(feeds, None)
-
-    logging.disable(logging.WARNING)  # it advises a pre-processing that so small a model does not need
-    try:
-        quantization.quantize_static(
-            source, out, Reader(), activation_type=quantization.QuantType.QUInt8, reduce_range=True
-        )
-    finally:
-        logging.disable(logging.NOTSET)
+        quantise(export(net, x, Path(folder, "float.onnx")), x, partial)

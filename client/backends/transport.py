@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
@@ -26,6 +28,8 @@ from .waiting import has_work, use_the_wait
 FREE_CALL_SECONDS = 10
 # A quick query sends nothing until it is done, so it must be short as well as small.
 _QUICK_EVALUATIONS = 256
+# gRPC sends a stream from a thread of its own, which the caller's work would hold up by taking the GIL.
+_HEAD_START_SECONDS = 0.01
 
 
 @dataclass
@@ -130,10 +134,13 @@ class OracleBackend:
         call, blocks = None, []
         try:
             if not (small and request.stop is None and is_quick(query, self.description)):
-                replies = call = replica.stub.Query(codec.fragments(message), self._deadline, self._metadata)
+                sent = threading.Event()
+                replies = call = replica.stub.Query(_sending(message, sent), self._deadline, self._metadata)
                 if request.stop:
                     request.stop.watch(call)
-                use_the_wait(query.evaluations)
+                if has_work(query.evaluations):
+                    sent.wait(_HEAD_START_SECONDS)
+                    use_the_wait(query.evaluations)
             elif has_work(query.evaluations):
                 call = replica.stub.QuickQuery.future(message, self._deadline, self._metadata)
                 use_the_wait(query.evaluations)
@@ -156,3 +163,8 @@ class OracleBackend:
             if call is not None:
                 call.cancel()  # after Ctrl-C, the oracle stops computing
         return blocks
+
+
+def _sending(message: pb.QueryRequest, sent: threading.Event) -> Iterator[pb.QueryRequest]:
+    yield from codec.fragments(message)
+    sent.set()

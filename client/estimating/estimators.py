@@ -63,12 +63,12 @@ def fill_gradients(parameters: Parameters, probes: WeightProbes, slopes: torch.T
     """Set each `.grad` from the slopes along the probes."""
     parts = probes.by_tensor(slopes) if isinstance(probes, WeightCoordinates) else {}
     for name, parameter in parameters.items():
-        gradient = torch.zeros(parameter.numel(), dtype=parameter.dtype)
+        gradient = torch.zeros(parameter.shape, dtype=parameter.dtype)
         if isinstance(probes, WeightCoordinates) and name in parts:
-            gradient[probes.indices[name]] = parts[name].to(gradient)
+            gradient.put_(probes.indices[name], parts[name].to(gradient))
         elif isinstance(probes, WeightDirections) and name in probes.scales:
             gradient = probes.combined((slopes / len(probes)).tolist(), name, parameter.shape, parameter.device)
-        parameter.grad = gradient.view(parameter.shape).to(parameter)
+        parameter.grad = gradient.to(parameter)
 
 
 def RGE(

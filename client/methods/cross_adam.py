@@ -57,6 +57,15 @@ class CrossAdam:
         return _CrossAdam(self, setting)
 
 
+@dataclass(frozen=True)
+class _Drawn:
+    """A step's random choices. `start` is that of `rows_by_loss`, if the batch is a pool."""
+
+    batch: Batch
+    start: float | None
+    coordinates: Later[tuple[WeightCoordinates, dict[str, Cross]]]
+
+
 class _CrossAdam(Stepper):
     def __init__(self, method: CrossAdam, setting: Setting) -> None:
         super().__init__(setting, space_for(setting, method.front), method.augment)
@@ -132,19 +141,27 @@ class _CrossAdam(Stepper):
         self._arrange()
         self.default_steps = max(1, min(self.default_steps, (self._quoted - cost) // self.step_cost))
 
-    def measure(self, model: RemoteModel, batch: Batch, step: int) -> float:
+    def prepare(self, step: int) -> _Drawn:
+        """Crosses depend on the step before, so with them the coordinates are drawn only during the step's own pool."""
+        random = self._random(f"step {step}")
+        start = random.random() if self.rows > self._layout.rows else None
+        coordinates = Later(lambda: self._coordinates(random))
+        if not self._liveness:
+            coordinates.do()
+        return _Drawn(super().prepare(step), start, coordinates)
+
+    def measure(self, model: RemoteModel, drawn: _Drawn, step: int) -> float:
         """At most two round trips: the pool's losses choose the rows, and then all probes travel together."""
-        random, rows, counts = self._random(f"step {step}"), self._layout.rows, self._layout.counts
+        batch, rows, counts = drawn.batch, self._layout.rows, self._layout.counts
         pooled, weights = None, torch.full((rows,), 1 / rows, dtype=torch.float64)
-        start = random.random() if self.rows > rows else None
-        with Later(lambda: self._coordinates(random)) as drawn:
-            if start is not None:
+        if drawn.start is not None:
+            with drawn.coordinates:
                 pooled = row_losses(self.view(model), batch, self.setting.loss)
-                require_finite(float(pooled.mean()), pooled)
-                chosen, weights = rows_by_loss(pooled, rows, start)
-                batch = batch.at(chosen)
+            require_finite(float(pooled.mean()), pooled)
+            chosen, weights = rows_by_loss(pooled, rows, drawn.start)
+            batch = batch.at(chosen)
         # Without a pool or crosses, the rows' mean is enough.
-        (coordinates, crosses), per_row = drawn(), pooled is not None or bool(self._liveness)
+        (coordinates, crosses), per_row = drawn.coordinates(), pooled is not None or bool(self._liveness)
 
         def slopes(probes: WeightProbes, mu: float, names: Iterable[str]) -> tuple[torch.Tensor, torch.Tensor]:
             """It fills the gradients of the named tensors."""

@@ -6,7 +6,6 @@ import torch
 
 from ...core import storage
 from ...core.plugin import Plugin
-from ..data import Batch
 from ..model import RemoteModel
 from ..training import Setting
 from ..training.learner import Tensors
@@ -23,7 +22,7 @@ class Stepper:
         self.setting, self.space, self._augment, self._pace = setting, space, augment, 1.0
         self.sizes = {name: parameter.numel() for name, parameter in space.parameters.items()}
 
-    def prepare(self, step: int) -> Batch:
+    def prepare(self, step: int) -> Any:
         batch = self.setting.batch(step, self.rows)
         return augmented(batch, self.setting, step) if self._augment else batch
 

@@ -61,7 +61,7 @@ class Learner(Protocol):
     def prepare(self, step: int) -> Any:
         """A step's batch, with whatever else does not depend on earlier steps. It runs while one of those waits."""
 
-    def measure(self, model: RemoteModel, batch: Any, step: int) -> float | None:
+    def measure(self, model: RemoteModel, batch: Any, step: int, /) -> float | None:
         """Make a step's queries, and return the batch's loss, if any. If this is cut short, it can be done again."""
 
     def update(self, step: int, steps: int) -> None:

@@ -15,6 +15,12 @@ def small_cnn(channels: int, side: int, classes: int) -> nn.Module:
 
 def fitted(net: nn.Module, x: torch.Tensor, y: torch.Tensor, steps: int, rate: float = 5e-3) -> nn.Module:
     """Adam on batches of 128, drawn from torch's own generator."""
-    schedule = torch.optim.lr_scheduler.OneCycleLR(torch.optim.Adam(net.parameters()), rate, total_steps=steps)
-    backpropagate(net, ((x[rows], y[rows]) for rows in torch.randint(len(x), (steps, 128))), schedule)
+    optimiser = torch.optim.Adam(net.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps)
+
+    def update(step: int) -> None:
+        optimiser.step()
+        schedule.step()
+
+    backpropagate(net, ((x[rows], y[rows]) for rows in torch.randint(len(x), (steps, 128))), update)
     return net.eval()

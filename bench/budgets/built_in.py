@@ -121,9 +121,9 @@ def _make(spec: BuiltIn, train: Pair, file: Path) -> None:
     x, y = train
     with seeded(0), torch.enable_grad():
         net = spec.network()
-        constant = torch.optim.lr_scheduler.ConstantLR(torch.optim.Adam(net.parameters(), 0.01), factor=1)
+        optimiser = torch.optim.Adam(net.parameters(), 0.01)
         batches = ((x[rows], y[rows]) for rows in torch.randint(len(x), (300 if spec.shift else 0, 64)))
-        backpropagate(net, batches, constant, nn.CrossEntropyLoss(label_smoothing=0.02))
+        backpropagate(net, batches, lambda step: optimiser.step(), nn.CrossEntropyLoss(label_smoothing=0.02))
     if not spec.int8:
         export(net, x, file)
         return

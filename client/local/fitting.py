@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from ...core.chunks import rows_to_run
 from ...core.devices import chosen_device
 from ...protos.errors import InvalidArgument
 from ..training import descend
+from ..training.optimisers import scheduled_step
 from .images import Images
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -70,39 +70,34 @@ def fit(
     with placed(module, training=True) as device, torch.enable_grad():
         trained = [weight for weight in module.parameters() if weight.requires_grad]
         optimiser = torch.optim.AdamW(trained, rate, weight_decay=0.05, fused=True)
-        schedule = LambdaLR(optimiser, lambda step: _up_and_down((step + 0.5) / steps))
 
         def batch(chosen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             some = x[chosen].to(device)
             return images.distorted(some, torch.rand(len(some), 1, 1)) if images else some, targets[chosen].to(device)
 
-        backpropagate(module, map(batch, _batches(len(x), steps, rows, weights)), schedule, loss, watcher)
+        def update(step: int) -> None:
+            share = (step + 0.5) / steps
+            scheduled_step(optimiser, min(share / 0.1, (1 + math.cos(math.pi * share)) / 2))
+
+        backpropagate(module, map(batch, _batches(len(x), steps, rows, weights)), update, loss, watcher)
 
 
 def backpropagate(
     module: nn.Module,
     batches: Iterable[tuple[torch.Tensor, torch.Tensor]],
-    schedule: LRScheduler,
+    update: Callable[[int], object],
     loss: Loss = F.cross_entropy,
     watcher: Callable[[int], None] | None = None,
 ) -> None:
-    """A step of the schedule's optimiser for each batch of inputs and targets. `watcher` is told the steps done."""
+    """For each batch of inputs and targets, fill the gradients and `update`. `watcher` is told the steps done."""
 
     def measure(step: int, batch: tuple[torch.Tensor, torch.Tensor]) -> None:
-        schedule.optimizer.zero_grad()
+        module.zero_grad()
         loss(module(batch[0]), batch[1]).backward()
 
-    def update(step: int, _: None) -> None:
-        schedule.optimizer.step()
-        schedule.step()
-
-    for done in descend(batches, measure, update):
+    for done in descend(batches, measure, lambda step, _: update(step)):
         if watcher:
             watcher(done)
-
-
-def _up_and_down(share: float) -> float:
-    return min(share / 0.1, (1 + math.cos(math.pi * share)) / 2)
 
 
 def _batches(count: int, steps: int, rows: int, weights: torch.Tensor | None) -> torch.Tensor:

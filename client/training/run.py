@@ -128,8 +128,9 @@ class Run:
             return model, finite(lambda: self.learner.measure(model, batch, step))
 
         def update(step: int, measured: _Measured) -> None:
-            account.close(measured[0])
-            record.step(measured[1], self.spent, plan.steps)
+            with uninterrupted():
+                account.close(measured[0])
+                record.step(measured[1], self.spent, plan.steps)
 
         yield from self._check(plan, plan.checks_after(first))
         if self._affords(plan.cost_of(first) + plan.check_cost):

@@ -43,7 +43,9 @@ class WeightDirections:
 
     def vectors(self, probes: slice, name: str, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         """[probes, *shape]: the named tensor's part of some of the directions."""
-        return self._expanded(signs(self.seeds[probes], name, self.freedom(shape), device=device), name, shape)
+        if (count := self.freedom(shape)) == math.prod(shape):
+            return signs(self.seeds[probes], name, count, scale=self.scales[name], device=device).view(-1, *shape)
+        return self._expanded(signs(self.seeds[probes], name, count, device=device), name, shape)
 
     def combined(self, sizes: Sequence[float], name: str, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         """Σ sizes[i] · direction i, for the named tensor."""

@@ -27,13 +27,20 @@ def _signs_of_bytes(device: torch.device) -> torch.Tensor:
 
 
 def signs(
-    seeds: Sequence[int], name: str, count: int, *, start: int = 0, device: torch.device | str = "cpu"
+    seeds: Sequence[int],
+    name: str,
+    count: int,
+    *,
+    start: int = 0,
+    scale: float = 1.0,
+    device: torch.device | str = "cpu",
 ) -> torch.Tensor:
-    """Values `start` to `start + count` of each seed's direction for tensor `name`: float32 [seeds, count]."""
+    """Values `start` to `start + count` of each seed's direction for tensor `name`, scaled: float32 [seeds, count]."""
     first, skip = divmod(start, 64)
     keys = as_keys([derive_seed(seed, name) for seed in seeds]).to(device)
     octets = splitmix(keys, first, (skip + count + 63) // 64).view(torch.uint8)
-    values = torch.nn.functional.embedding(octets.int(), _signs_of_bytes(octets.device))
+    table = _signs_of_bytes(octets.device)
+    values = torch.nn.functional.embedding(octets.int(), table if scale == 1 else table * scale)
     return values.flatten(1)[:, skip : skip + count]
 
 

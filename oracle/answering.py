@@ -25,7 +25,8 @@ def answer(plan: Plan, offset: Tensors) -> Iterator[Answer]:
     """
     real, device = plan.model.real_names, plan.engine.device
     own = {real.get(name, name): delta.to(device) for name, delta in offset.items()}
-    return _Answering(plan, summed({name: x.to(device) for name, x in plan.mount.offset.items()}, own)).blocks()
+    whole = summed({name: x.to(device) for name, x in plan.mount.offset.items()}, own)
+    yield from _Answering(audited(plan, whole), whole).blocks()
 
 
 class _Answering:
@@ -35,7 +36,6 @@ class _Answering:
         self._plan, self._query, self._offset = plan, plan.query, offset
         self._sums = None if plan.query.per_row else torch.zeros(plan.query.differences_shape, dtype=torch.float64)
         self._most_rows, self._most_probes = plan.chunk, sys.maxsize
-        self._unaudited = True
 
     def blocks(self) -> Iterator[Answer]:
         query, prepared = self._query, self._plan.model.prepared
@@ -55,6 +55,7 @@ class _Answering:
                     raise
             # Only here has the error let go of the tensors of the failed attempt.
             self._plan.model.offsets.clear()
+            self._plan.model.held.clear()
             torch.cuda.empty_cache()
             if rest.stack > 1:
                 self._most_probes = rest.stack // 2
@@ -67,15 +68,25 @@ class _Answering:
     def _rows(self, rest: "_Rest") -> Iterator[Answer]:
         """Keeps `rest` up to date, for it to be taken up again after an error."""
         rest.stack = 0
-        if self._unaudited:
-            self._plan, self._unaudited = audited(self._plan, self._offset), False
-        chunk = Chunk(self._plan, self._offset, rest.first_row, rest.rows)
-        unprobed, rest.unprobed = chunk.unprobed() if rest.unprobed else Answer(), False
-        yield unprobed
-        for stack in stacks(self._groups_left(rest), lambda group: min(chunk.run.stack(group), self._most_probes)):
-            rest.stack = sum(group.count for group in stack)
-            yield self._block(chunk.differences(stack), rest)
-            rest.probe += rest.stack
+        plan, held = self._plan, self._plan.model.held
+        size = rest.rows * plan.kept_bytes_a_row + sum(delta.nbytes for delta in self._offset.values())
+
+        def chunk() -> Chunk:
+            return held.get(self, size, lambda: Chunk(plan, self._offset, rest.first_row, rest.rows))
+
+        def most(group: Group) -> int:
+            return min(chunk().run.stack(group), self._most_probes)
+
+        try:
+            chunk()
+            unprobed, rest.unprobed = chunk().unprobed() if rest.unprobed else Answer(), False
+            yield unprobed
+            for stack in stacks(self._groups_left(rest), most):
+                rest.stack = sum(group.count for group in stack)
+                yield self._block(chunk().differences(stack), rest)
+                rest.probe += rest.stack
+        finally:
+            held.drop(self)
 
     def _groups_left(self, rest: "_Rest") -> Iterator[Group]:
         done = rest.probe

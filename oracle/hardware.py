@@ -16,8 +16,8 @@ from ..core.devices import chosen_device
 
 T = TypeVar("T")
 
-# Beyond these a larger stack is no faster: on a CPU it leaves the cache, and a GPU is already full.
-_CPU_TENSOR_BYTES = 16 << 20
+# On a CPU, smaller tensors do not pay for their calls from Python, and larger ones leave the cache.
+_CPU_VALUES = 4 << 20
 _DEFAULT_MEMORY = 6 << 30
 _AMPLE_STACK, _LARGEST_STACK = 8, 1024
 # Unfused rules keep about this many float32 tensors alive beside the largest one.
@@ -26,7 +26,11 @@ _TEMPORARIES = 7
 
 @dataclass(frozen=True)
 class Hardware:
-    """`memory` is for the work on one query, in bytes, beyond the model's weights."""
+    """`memory` is for all the work on one model, in bytes, beyond its weights.
+
+    An eighth is for cached offsets, a quarter for the unprobed passes of queries in progress, and the rest for the one
+    stack that is running. A single pass may take more than its quarter, from the stack's share.
+    """
 
     device: torch.device
     memory: int
@@ -39,36 +43,46 @@ class Hardware:
         return Hardware(device, memory or min(_DEFAULT_MEMORY, torch.cuda.mem_get_info(device)[0] // 2))
 
     @property
+    def for_offsets(self) -> int:
+        return self.memory // 8
+
+    @property
+    def for_passes(self) -> int:
+        return self.memory // 4
+
+    @property
     def fast_dtype(self) -> torch.dtype:
         """The narrowest type in which this device's convolutions are faster than in float32."""
         if self.device.type == "cuda":
             return torch.float16
         return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
-    def stack(self, largest: int, besides: int = 0, rounds: int = 1) -> int:
+    def stack(self, largest: int, besides: int = 0, *, kept: int = 0, rounds: int = 1) -> int:
         """How many probes to run at once, when each has tensors of up to `largest` values, and keeps `besides` more.
 
-        They must fit the memory together, and a CPU's cache in so many `rounds`.
+        Together they must fit the memory, beside the values that their pass has `kept`; and a CPU's cache, in so many
+        `rounds`.
         """
-        fitting = self.memory * 3 // 4 // (4 * (largest * (1 + _TEMPORARIES) + besides))
+        room = self.memory - self.for_offsets - max(self.for_passes, 4 * kept)
+        fitting = room // (4 * (largest * (1 + _TEMPORARIES) + besides))
         if self.device.type == "cpu":
-            fitting = min(fitting, rounds * max(1, _CPU_TENSOR_BYTES // (4 * largest)))
+            fitting = min(fitting, rounds * max(1, _CPU_VALUES // max(largest, besides // 4)))
         return max(1, min(fitting, _LARGEST_STACK))
 
     def rows_that_fit(self, largest: int, kept: int) -> int:
         """The most rows in one pass, when each has tensors of up to `largest` values and keeps `kept` for probes."""
-        return self.memory // (4 * (largest * (1 + _TEMPORARIES) + kept))
+        return (self.memory - self.for_offsets) // (4 * (largest * (1 + _TEMPORARIES) + kept))
 
     def rows(self, largest: int, kept: int, probes: int, besides: int) -> int:
         """How many independent rows to run at once, leaving room for a stack.
 
         So many `probes` can share their products, and each makes `besides` more values anew for every chunk of rows.
         """
-        fitting = self.rows_that_fit(largest, kept) // 4
+        fitting = self.for_passes // (4 * (largest * (1 + _TEMPORARIES) + kept))
         if self.device.type == "cpu":
             # A stack reads the base values once, so few rows under many probes beat many rows under one.
             stack = 1 << min(max(1, probes), _AMPLE_STACK).bit_length() - 1
-            fitting = min(fitting, max(_CPU_TENSOR_BYTES // 4, besides) // (largest * stack))
+            fitting = min(fitting, max(_CPU_VALUES, besides) // (largest * stack))
         return max(1, fitting)
 
     def compute(self, work: Callable[[], T]) -> T:

@@ -19,6 +19,7 @@ from .difference import DifferenceEngine, Unsupported
 from .difference.program import translate
 from .general import GeneralEngine
 from .hardware import Hardware
+from .holding import Held
 from .loading import tunable
 from .loading.prepare import Prepared, prepare
 from .loading.session import CPU
@@ -45,6 +46,7 @@ class Model:
     difference: DifferenceEngine | None
     may_subtract: bool
     offsets: OffsetCache
+    held: Held
     notes: tuple[str, ...]
     real_names: Mapping[str, str]
     mounts: Mapping[str, mounting.Mount]
@@ -128,12 +130,13 @@ def load(name: str, settings: ModelSettings) -> Model:
         queries=settings.queries,
     )
     description = _smoothed(description, settings)
-    offsets = OffsetCache(description, (difference or general).hardware)
+    probing = (difference or general).hardware
+    offsets, held = OffsetCache(description, probing), Held(probing.for_passes)
     real_names = mounting.real_names(settings.aliases)
     # In 16 bits, the difference path's products are faster than a plain pass's.
     may_subtract = settings.path == settings.precision == "auto" and hardware.fast_dtype == torch.float32
     engines = general, difference, may_subtract
-    return Model(description, prepared, losses, *engines, offsets, tuple(notes), real_names, mounts)
+    return Model(description, prepared, losses, *engines, offsets, held, tuple(notes), real_names, mounts)
 
 
 def _smoothed(description: Description, settings: ModelSettings) -> Description:
@@ -173,11 +176,10 @@ def _difference_engine(
     try:
         program = translate(prepared.model, names, prepared.survey, hardware.device)
         engine = DifferenceEngine(program, batch, general, hardware, carry, settings.compile)
-        output = engine.run(batch, {}).output.cpu()
     except Unsupported:
         raise
     except Exception as error:
         raise Unsupported(f"torch cannot run it: {type(error).__name__}: {error}") from error
-    if not agree(output, expected, 1e-3):
+    if not agree(engine.trial_output.cpu(), expected, 1e-3):
         raise Unsupported("torch and ONNX Runtime disagree about its output")
     return engine

@@ -15,7 +15,7 @@ from .hardware import Hardware
 Expansion = Generator[Answer, None, Tensors]
 
 _MOST_OFFSETS = 64
-_VALUES_AT_ONCE = 1 << 24
+_VALUES_A_TURN = 1 << 24
 
 
 class OffsetCache:
@@ -24,7 +24,7 @@ class OffsetCache:
     def __init__(self, model: Description, hardware: Hardware) -> None:
         self._model, self._device = model, hardware.device
         self._size = sum(tensor.size for tensor in model.tunable.values())
-        self._capacity = max(2, min(_MOST_OFFSETS, hardware.memory // 4 // max(1, 4 * self._size)))
+        self._capacity = max(2, min(_MOST_OFFSETS, hardware.for_offsets // max(1, 4 * self._size)))
         self._offsets: OrderedDict[tuple[str, bytes], Tensors] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -45,7 +45,7 @@ class OffsetCache:
             return {}
         values, steps = start if start is not None else offset.dense, len(offset.sizes)
         # A long history is expanded in pieces, so that other callers get their turns and its own can give up.
-        some = max(1, max(_VALUES_AT_ONCE, 4 * self._size) * steps // max(1, offset.work(self._model)))
+        some = max(1, max(_VALUES_A_TURN, 4 * self._size) * steps // max(1, offset.work(self._model)))
         for first in range(0, max(1, steps), some):
             part = replace(offset.steps, seeds=offset.steps.seeds[first : first + some])
             values = Offset({}, part, offset.sizes[first : first + some]).expanded(self._model, values, self._device)

@@ -14,7 +14,7 @@ from ..core.query import Answer, Query
 from ..protos.errors import TooLarge, WrongShape
 from . import subtracting
 from .difference import DifferenceEngine
-from .engine import Group, Pass, Scorer, Stack, Tensors, groups
+from .engine import Group, Pass, Scorer, Stack, Tensors, evenly, groups
 from .general import GeneralEngine
 from .model import Model
 from .mounting import FrontedPass, Mount
@@ -33,6 +33,7 @@ class Plan:
     engine: DifferenceEngine | GeneralEngine
     chunk: int
     mount: Mount
+    kept_bytes_a_row: int
     rounding: float | None = None
 
     def groups(self, first_row: int) -> Iterator[Group]:
@@ -70,7 +71,7 @@ def plan(model: Model, query: Query, mount: Mount | None = None) -> Plan:
     chunk = min(best, _MOST_ROWS) if facts.independent_rows else query.rows
     rows = query.rows * max(query.draws, query.label_draws)
     # Chunks of about one size need fewer compiled kernels than full ones and a remainder.
-    return Plan(model, query, engine, fixed or math.ceil(rows / math.ceil(rows / chunk)), mount)
+    return Plan(model, query, engine, fixed or next(evenly(rows, chunk)).stop, mount, 4 * sizes[1])
 
 
 def _sharing(model: Model, probes: Probes | None) -> tuple[int, int]:

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,9 +14,10 @@ from support import coordinate_moves, exact_differences, relative_error, served,
 from wire import ask, bearer, raw, request
 
 from zoracle.client import connect
-from zoracle.core.probes import WeightCoordinates
+from zoracle.core.offset import Offset
+from zoracle.core.probes import WeightCoordinates, WeightDirections
 from zoracle.core.query import Query
-from zoracle.oracle import planning, serve
+from zoracle.oracle import planning, serve, voting
 from zoracle.oracle.difference import kernels
 from zoracle.oracle.hardware import Hardware
 from zoracle.oracle.ledger import PERMISSIONS, Keys
@@ -180,3 +183,34 @@ def test_odd_shapes_cause_no_compiling_and_leave_few_kernels(tmp_path, monkeypat
             rows = 1 + size % 7
             model.differences(torch.ones(rows, 1, size, 66 - size), [0] * rows, coordinates={"k": range(size % 27 + 1)})
         assert not compiled and 0 < len(server.models["m"].difference.kernels._kernels) <= 16
+
+
+def test_queries_in_progress_hold_no_more_passes_than_fit_and_lose_nothing(net, net_file, batch, stacks, monkeypatch):
+    alive, made, start = weakref.WeakSet(), [], planning.Chunk.__init__
+
+    def counted(chunk, *arguments):
+        alive.add(chunk)
+        made.append(len(alive))
+        start(chunk, *arguments)
+
+    monkeypatch.setattr(planning.Chunk, "__init__", counted)
+    coordinates = {"0.weight": range(6)}
+    with serve(net_file, tunable="*", precision="float32") as server, connect(server.address) as model:
+        hidden = server.models["cnn"]
+        monkeypatch.setattr(hidden.held, "_room", 2 * 12 * 4 * hidden.kept_per_row)
+        with ThreadPoolExecutor(6) as threads:
+            found = list(threads.map(lambda _: model.differences(*batch, coordinates=coordinates, mu=0.1), range(6)))
+        assert model.spent == 6 * 6 * 12
+    assert max(made) == 2 and len(made) > 6 and not alive
+    exact = exact_differences(net, *batch, coordinate_moves(net, coordinates, 0.1)).mean(1)
+    assert all(relative_error(answer["0.weight"], exact) < 1e-4 for answer in found)
+
+
+def test_an_offset_of_seeds_counts_in_the_queue_at_its_full_size(net, net_file, batch, monkeypatch):
+    queued, answer = [], voting.answer
+    with serve(net_file, tunable="*") as server, connect(server.address) as model:
+        queue = server.oracle.guard._queue
+        monkeypatch.setattr(voting, "answer", lambda *given: queued.append(queue._bytes.total()) or answer(*given))
+        model.loss(*batch)
+        model.at(Offset(steps=WeightDirections([1], {}), sizes=[0.01])).loss(*batch)
+    assert queued[1] - queued[0] == pytest.approx(sum(weight.nbytes for weight in net.parameters()), abs=100)

@@ -87,7 +87,7 @@ def test_random_graphs_that_reuse_values_and_weights_match_float64(seed, tmp_pat
 
     shapes = {f"{kind}{k}": shape for kind, shape in (("w", (6, 6)), ("v", (6,))) for k in range(3)}
     weights, x = seeded(lambda: ({n: 0.4 * torch.randn(s) for n, s in shapes.items()}, torch.randn(7, 6)), seed)
-    monkeypatch.setattr(hardware, "_CPU_TENSOR_BYTES", 4 * 42 * draw.choice([1, 3, 8, 100]))
+    monkeypatch.setattr(hardware, "_CPU_VALUES", 42 * draw.choice([1, 3, 8, 100]))
     options = {"tunable": "*", "output_kind": "logits", "path": "difference", "precision": "float32"}
     with served(write_graph(tmp_path / "m.onnx", text, weights), **options) as model:
         names = draw.sample([*model.description.tunable], len(model.description.tunable))

@@ -2,8 +2,10 @@
 
 import copy
 import itertools
+import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ from .work import ByCoordinates, ByDirections, ByInputs, Losses, Votes, Work
 # A baseline's time is linear in its passes, so a long one is timed on evenly spaced ones.
 _BASELINE_SECONDS, _FEWEST_PASSES = 3.0, 24
 _CHECKED = 8
-_LONG_SECONDS = 3.0
+_AUDIT_SECONDS = 60
 
 
 def measure(cells: Sequence[Cell], folder: Path, seed: int, options: Mapping[str, Any]) -> Iterator[Timed]:
@@ -45,9 +47,20 @@ def measure(cells: Sequence[Cell], folder: Path, seed: int, options: Mapping[str
             served = _Served(net, file, server.models[name], model, hardware)
             for cell in some:
                 if cell.work == "private":
-                    yield private.timed(cell, hardware, served.hidden.general.device)
+                    timed = private.timed(cell, hardware, served.hidden.general.device)
                 else:
-                    yield served.timed(cell, seed)
+                    timed = served.timed(cell, seed)
+                yield replace(timed, transfer=_transfer(subject.batch(cell.rows, 0)[0]))
+
+
+def _transfer(x: torch.Tensor) -> float:
+    declared = f"{'float' if x.is_floating_point() else 'int64'}[n, {', '.join(map(str, x.shape[1:]))}]"
+    first = "f = Flatten(x) i = Constant<value_ints = [0, 1]>() g = Gather<axis = 1>(f, i) y = Cast<to = 1>(g)"
+    text = f'<ir_version: 9, opset_import: ["" : 20]> g ({declared} x) => (float[n, 2] y) {{ {first} }}'
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(onnx.parser.parse_model(text), file := Path(folder, "idle.onnx"))
+        with serve(file, output_kind="logits", device="cpu") as server, connect(server.address) as model:
+            return seconds(lambda: model.predict(x))
 
 
 @dataclass(frozen=True)
@@ -62,12 +75,7 @@ class _Served:
         subject, work, device = MODELS[cell.model], self._work(cell, seed), self.hardware.device
         (x, y), other = (subject.batch(cell.rows, 2 * seed + number) for number in (1, 2))
         engine = self.hidden.difference
-        # A long query that has nothing to compile or audit needs little warming up.
-        settles = cell.work == "mix" or (engine is not None and engine.precision.narrow != torch.float32)
-        few = work.some(min(work.count, _FEWEST_PASSES))
-        if seconds(lambda: few.asked(self.model, *other)) * work.count / few.count < _LONG_SECONDS or settles:
-            for _ in range(1 + settles):
-                work.asked(self.model, *other)
+        self._warm_up(work, *other, compiles=cell.work == "mix")
         if engine is not None:
             engine.precision.carried.clear()
         answers: list[torch.Tensor] = []
@@ -75,16 +83,34 @@ class _Served:
         carried = engine.precision.carried if engine is not None else None
         narrow_share = 1 - carried[torch.float32] / carried.total() if carried else 0.0
 
-        loop = error = share = None
+        loop = share = error = loop_error = None
         if not subject.int8:
             loop = self._baseline(Loop(copy.deepcopy(self.net).to(device)), device, work, x, y)
-            error = self._error(work, answers[-1], x, y) if work.subtracts else None
+            error, loop_error = self._errors(work, answers[-1], x, y) if work.subtracts else (None, None)
         if cell.work == "mix" and engine is not None:
             assert isinstance(self.net, ResNet) and isinstance(work, ByCoordinates)
             limit = bandwidth_limit(self.net, work.coordinates, cell.rows, engine.precision.narrow, device)
             share = work.count / oracle / limit
         runtime = self._baseline(self._runtime(work), self.hidden.general.device, work, x, y)
-        return Timed(cell.name, work.count, oracle, loop, runtime, error, narrow_share, share)
+        return Timed(cell.name, work.count, oracle, loop, runtime, 0.0, error, loop_error, narrow_share, share)
+
+    def _warm_up(self, work: Work, x: torch.Tensor, y: torch.Tensor, compiles: bool) -> None:
+        """Until kernels are compiled and 16 bits audited. Without either, a few passes are enough."""
+        engine = self.hidden.difference
+        narrow = engine is not None and engine.precision.narrow != torch.float32 and work.subtracts
+        if not narrow and not compiles:
+            work.some(min(work.count, _FEWEST_PASSES)).asked(self.model, x, y)
+            return
+        for _ in range(2):
+            work.asked(self.model, x, y)
+        # A tensor's first 16 probes are audited, and a query may have only one of them.
+        until = time.monotonic() + _AUDIT_SECONDS
+        for _ in range(16 * narrow):
+            assert engine is not None
+            engine.precision.carried.clear()
+            work.asked(self.model, x, y)
+            if not engine.precision.carried[torch.float32] or time.monotonic() > until:
+                break
 
     def _work(self, cell: Cell, seed: int) -> Work:
         generator = torch.Generator().manual_seed(seed)
@@ -123,10 +149,15 @@ class _Served:
         once = run(work.some(0))
         return once + (took - once) * work.count / count
 
-    def _error(self, work: Work, found: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> float:
+    def _errors(self, work: Work, found: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> tuple[float, float]:
+        """The oracle's and the loop's, on a few of the probes."""
         device, some = self.hardware.device, work.some(min(work.count, _CHECKED))
-        exact, x = Loop(copy.deepcopy(self.net).to(device, torch.float64)), x.double() if x.is_floating_point() else x
-        with torch.no_grad():
-            expected = some.passes(exact, x.to(device), y.to(device))
+
+        @torch.no_grad()
+        def loop(dtype: torch.dtype) -> torch.Tensor:
+            rows = x.to(device, dtype if x.is_floating_point() else x.dtype)
+            return some.passes(Loop(copy.deepcopy(self.net).to(device, dtype)), rows, y.to(device))
+
+        exact, plain = self.hardware.compute(lambda: (loop(torch.float64), loop(torch.float32)))
         found = thinned({"": found}, some.count)[""] if isinstance(work, ByCoordinates) else found[: some.count]
-        return float((found - expected).norm() / expected.norm())
+        return float((found - exact).norm() / exact.norm()), float((plain - exact).norm() / exact.norm())

@@ -54,7 +54,7 @@ class Loop:
 
 
 class Runtime:
-    """One session with the runtime's defaults but for TF32, and one run a pass. Only the `fed` weights can change."""
+    """One session, opened as the oracle opens its own, and one run a pass. Only the `fed` weights can change."""
 
     def __init__(self, model: onnx.ModelProto, fed: Collection[str], device: torch.device) -> None:
         tensors, self._input = {tensor.name: tensor for tensor in model.graph.initializer}, model.graph.input[0].name

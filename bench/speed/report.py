@@ -16,7 +16,8 @@ from .cells import STANDARD_MIX, chosen
 from .measuring import measure
 from .timing import Timed
 
-_HEAD = f"{'cell':31}{'passes':>7}{'oracle':>10}{'loop':>10}{'runtime':>10}{'gain':>8}{'error':>8}"
+_TIMES = "".join(f"{title:>10}" for title in ("oracle", "loop", "runtime", "transfer"))
+_HEAD = f"{'cell':31}{'passes':>7}{_TIMES}{'gain':>8}{'error':>8}  loop's"
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,10 @@ def speed(
 
 
 def _line(timed: Timed) -> str:
-    times = "".join(f"{'-':>10}" if s is None else f"{s:10.3f}" for s in (timed.oracle, timed.loop, timed.runtime))
+    seconds = timed.oracle, timed.loop, timed.runtime, timed.transfer
+    times = "".join(f"{'-':>10}" if s is None else f"{s:10.3f}" for s in seconds)
     line = f"{timed.cell:31}{timed.passes:7,}{times}{timed.speedup:7.2f}×"
-    line += "" if timed.error is None else f"{timed.error:8.0e}"
+    line += "" if timed.error is None else f"{timed.error:8.0e}{timed.loop_error:8.0e}"
     line += f"  {timed.narrow_share:.0%} in 16 bits" if timed.narrow_share else ""
     if timed.bandwidth_share is not None:
         line += f"  {timed.passes / timed.oracle:,.1f} a second, {timed.bandwidth_share:.0%} of the bandwidth's limit"

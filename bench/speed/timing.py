@@ -10,9 +10,10 @@ _ENOUGH_SECONDS, _MOST_RUNS = 1.5, 9
 
 @dataclass(frozen=True)
 class Timed:
-    """Seconds for the cell's whole work. `error` is relative to float64, and `narrow_share` of the probes took 16 bits.
+    """Seconds for the cell's whole work. `transfer` is the batch's way to a model that does nothing.
 
-    `bandwidth_share` is that of the limit which the memory sets, for the standard mix.
+    Errors are relative to float64. `narrow_share` of the probes took 16 bits. `bandwidth_share` is of the limit
+    that the memory sets the standard mix.
     """
 
     cell: str
@@ -20,7 +21,9 @@ class Timed:
     oracle: float
     loop: float | None
     runtime: float | None
+    transfer: float = 0.0
     error: float | None = None
+    loop_error: float | None = None
     narrow_share: float = 0.0
     bandwidth_share: float | None = None
 

@@ -82,3 +82,25 @@ def overlap(
         for one in found
     ]
     output.result({"round_trip_ms": round_trip_ms, "steps": [*map(asdict, found)]}, as_json, "\n".join(lines))
+
+
+@service.command()
+def start(
+    device: Annotated[str, typer.Option(help=options.ENGINE["device"][1])] = "auto", as_json: Json = False
+) -> None:
+    """The time to `zoracle --help`, and from `zoracle serve` to its first probes with no cache."""
+    from ...bench.speed import limits
+    from ...core.devices import chosen_device
+
+    output.result(asdict(limits.start(str(chosen_device(device)))), as_json)
+
+
+@service.command()
+def growth(
+    megabytes: Annotated[int, typer.Option(min=64, max=16_000, help="The oracle's `memory`.")] = 512,
+    as_json: Json = False,
+) -> None:
+    """The time of ten times the probes, rows or draws, and an oracle's memory under 16 heavy callers."""
+    from ...bench.speed import limits
+
+    output.result(asdict(limits.growth(megabytes << 20)), as_json)

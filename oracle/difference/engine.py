@@ -44,6 +44,7 @@ class DifferenceEngine:
         self.route = functools.lru_cache(4096)(functools.partial(route, program))
 
         values = base.run(program, trial, {}, {}).values
+        self.trial_output = values[program.output]
         if any(value.is_floating_point() and value.dtype != torch.float32 for value in values.values()):
             raise NotImplementedError("it computes in another float type than float32")
         inputs = [name for name, x in trial.items() if x.is_floating_point()]
@@ -82,6 +83,8 @@ class DifferencePass:
     def __init__(self, engine: DifferenceEngine, computed: base.Base, by_passes: Callable[[], Pass]) -> None:
         self._engine, self._base, self._by_passes = engine, computed, by_passes
         self.output = computed.values[engine.program.output]
+        whole = (x for name, x in computed.values.items() if name in engine.program.from_data and any(x.stride()))
+        self._kept = sum({x.data_ptr(): x.numel() for x in whole}.values())
         # Of each value, the largest that it or any value after it has. A weight's view keeps it pinned, and is small.
         values, self._largest = computed.values, dict[str, int]()
         for node in reversed(engine.program.nodes):
@@ -92,7 +95,7 @@ class DifferencePass:
     def stack(self, group: Group) -> int:
         own = sum(2 * self._base.values[name].numel() for name in group.names if group.source)
         largest = max(self._largest.get(name, 1) for name in group.names)
-        return self._engine.hardware.stack(largest, own, rounds=1 if group.source else _ROUNDS)
+        return self._engine.hardware.stack(largest, own, kept=self._kept, rounds=1 if group.source else _ROUNDS)
 
     def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
         def scored(stack: Stack, carry: torch.dtype, scale: float, peaks: torch.Tensor | None) -> torch.Tensor:

@@ -50,7 +50,15 @@ class Kernels:
         pins = tuple(change.pins for change in changes)
         index = {source: index[source] for source in sorted({source for some in pins for _, source in some})}
         form = (segment.wiring, segment.entering, segment.leaving, *((n.op, base.attrs[n]) for n in segment.nodes))
-        key = (form, pins, carry, *((x.shape, x.stride(), x.dtype) for x in xs), *(d.dtype for d in ds))
+        # The compiler treats a stack of one apart.
+        key = (
+            form,
+            pins,
+            len(ds[0]) == 1,
+            carry,
+            *((x.shape, x.stride(), x.dtype) for x in xs),
+            *(d.dtype for d in ds),
+        )
         if (kernel := self._kernels.get(key)) is None:
             kernel = self._kernels[key] = Kernel(segment, base, pins, carry)
             if len(self._kernels) > _MOST_KERNELS:
@@ -70,6 +78,7 @@ class Kernels:
         self, kernel: Kernel, ds: list[Tensor], index: Index, xs: list[Tensor], mu: Tensor
     ) -> list[Tensor] | None:
         kernel.compiled = kernel.compiled or kernel.compile()
+        ds, index = [_plainly(d) for d in ds], {source: _plainly(places) for source, places in index.items()}
         for stacked in (*ds, *index.values()):
             torch._dynamo.maybe_mark_dynamic(stacked, 0)
         try:
@@ -82,3 +91,10 @@ class Kernels:
             kernel.compiled, kernel.work = None, -math.inf
             self._compile = self._compile if self.compiled else "never"
             return None
+
+
+def _plainly(x: Tensor) -> Tensor:
+    """The same memory. The compiler would start again for each thing that it is a view of, and each unused stride."""
+    return x.as_strided(
+        x.shape, [step if size > 1 else 1 for size, step in zip(x.shape, x.stride(), strict=True)]
+    ).detach()

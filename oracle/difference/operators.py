@@ -33,7 +33,10 @@ def _unsqueeze(x: Tensor, *, axes: Ints | int) -> Tensor:
 def _slice(x: Tensor, *, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     for place, axis in enumerate(axes or range(len(starts))):
         step = steps[place] if steps else 1
-        start, end, _ = slice(starts[place], ends[place], step).indices(x.shape[axis])
+        # What `slice.indices` does, which the compiler of torch 2.11 cannot trace.
+        size = x.shape[axis]
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+        start, end = [min(max(at + size * (at < 0), low), high) for at in (starts[place], ends[place])]
         if step < 0:
             x, start, end = x.flip(axis), x.shape[axis] - 1 - start, x.shape[axis] - 1 - end
         x = x[(*[slice(None)] * (axis % x.ndim), slice(start, end, abs(step)))]

@@ -69,7 +69,8 @@ def _reduced_axes(site: Site) -> Sequence[int]:
     return reduced_axes(site.x[0].ndim, site.attrs.get("axes"), site.attrs.get("noop_with_empty_axes", 0))
 
 
-def _activation(formula: Callable[..., Tensor], mixed: Callable[[Site], Collection[int]] = _no_axes) -> Rule:
+def activation(formula: Callable[..., Tensor], mixed: Callable[[Site], Collection[int]] = _no_axes) -> Rule:
+    """From a formula of x, its change d, μ and the node's attributes. It may overwrite d."""
     return across(mixed, lambda site, xs, ds: formula(xs[0], site.own(ds), site.mu, **site.attrs), fresh=True)
 
 
@@ -176,15 +177,15 @@ RULES: dict[str, Rule] = {
     "Div": across(_no_axes, _div),
     "Max": across(_no_axes, lambda site, xs, ds: formulas.maximum(xs, _zeros_for_still(xs, ds), site.mu)),
     "Min": across(_no_axes, _minimum),
-    "Relu": _activation(formulas.relu),
-    "LeakyRelu": _activation(formulas.leaky_relu),
-    "Abs": _activation(formulas.absolute),
-    "Clip": _activation(lambda x, d, mu, **ends: formulas.clip(x, d, mu, *bounds(**ends))),
-    "Sigmoid": _activation(formulas.sigmoid),
-    "Tanh": _activation(formulas.tanh),
-    "Erf": _activation(formulas.erf),
-    "Softmax": _activation(formulas.softmax, lambda site: [site.attrs["axis"]]),
-    "LogSoftmax": _activation(formulas.log_softmax, lambda site: [site.attrs["axis"]]),
+    "Relu": activation(formulas.relu),
+    "LeakyRelu": activation(formulas.leaky_relu),
+    "Abs": activation(formulas.absolute),
+    "Clip": activation(lambda x, d, mu, **ends: formulas.clip(x, d, mu, *bounds(**ends))),
+    "Sigmoid": activation(formulas.sigmoid),
+    "Tanh": activation(formulas.tanh),
+    "Erf": activation(formulas.erf),
+    "Softmax": activation(formulas.softmax, lambda site: [site.attrs["axis"]]),
+    "LogSoftmax": activation(formulas.log_softmax, lambda site: [site.attrs["axis"]]),
     "Standardize": across(lambda site: site.attrs["axes"], _standardize, lambda _: (False, True, True), fresh=True),
     "MaxPool": across(_spatial_axes, _max_pool, fresh=True),
     "ReduceMax": across(_reduced_axes, _reduce_max),

@@ -1,7 +1,7 @@
 """Probes as real forward passes of the stages that they reach."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -68,7 +68,8 @@ class GeneralPass:
 
     def stack(self, group: Group) -> int:
         own = sum(self._values[name].numel() for name in group.names if group.source)
-        return self._engine.hardware.stack(self._largest, 2 * own)
+        kept = sum(x.numel() for name, x in self._values.items() if name in self._engine.survey.by_row)
+        return self._engine.hardware.stack(self._largest, 2 * own, kept=kept)
 
     def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
         return scorer.differences(torch.cat([self._probed(group, mu) for group in stack]))
@@ -78,15 +79,14 @@ class GeneralPass:
         count, rows, output = group.count, len(self.output), self._engine.output
         alone, together = self._reached(group.names)
 
-        def one(number: int) -> dict[str, torch.Tensor]:
-            moved = {name: x[0] for name, x in self._moved(group.part(number, number + 1), mu).items()}
+        def one(moved: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
             for place, stage in enumerate(alone):
                 moved |= stage.session({**self._values, **moved})
                 moved = _still_needed(moved, [*alone[place + 1 :], *together], output)
             return moved
 
-        if alone:
-            results = [one(number) for number in range(count)]
+        if alone or group.source is None:
+            results = [one(moved) for moved in self._each_moved(group, mu)]
             moved = {name: torch.cat([result[name] for result in results]) for name in results[0]}
         else:
             moved = {name: x.flatten(0, 1) for name, x in self._moved(group, mu).items()}
@@ -111,15 +111,18 @@ class GeneralPass:
         return stages[:alone], stages[alone:]
 
     def _moved(self, group: Group, mu: float) -> dict[str, torch.Tensor]:
-        """Probed copies, [probes, *shape]: undoing a probe in place would let the weights drift."""
-        bases = {name: self._values[name] for name in group.names}
+        """Copies moved along vectors, [probes, *shape]: undoing a probe in place would let the weights drift."""
+        return {n: self._values[n].add(group.vectors(n, self._values[n]), alpha=mu) for n in group.names}
+
+    def _each_moved(self, group: Group, mu: float) -> Iterator[dict[str, torch.Tensor]]:
         if (coordinates := group.coordinates) is None:
-            return {name: x.add(group.vectors(name, x), alpha=mu) for name, x in bases.items()}
-        ((name, x),) = bases.items()
-        probed = x.expand(group.count, *x.shape).clone(memory_format=torch.contiguous_format)
-        for copy, index in zip(probed, coordinates.tolist(), strict=True):
-            copy.view(-1)[index] += mu
-        return {name: probed}
+            moved = self._moved(group, mu)
+            yield from ({name: x[number] for name, x in moved.items()} for number in range(group.count))
+            return
+        for index in coordinates.tolist():
+            probed = self._values[group.names[0]].clone(memory_format=torch.contiguous_format)
+            probed.view(-1)[index] += mu
+            yield {group.names[0]: probed}
 
 
 def _still_needed(values: Tensors, stages: Sequence[Stage], output: str) -> dict[str, torch.Tensor]:

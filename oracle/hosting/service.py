@@ -38,6 +38,7 @@ class Service:
     def __init__(self, models: Mapping[str, Model], settings: OracleSettings, ledger: Ledger, guard: Guard) -> None:
         self.models, self.ledger, self.private = models, ledger, tuple(settings.private)
         self._guard, self._replicas, self._turns = guard, settings.replicas, Turns()
+        self._queue_bytes = settings.queue_bytes
 
     def handler(self, threads: ThreadPoolExecutor) -> grpc.GenericRpcHandler:
         """Every request is taken as a stream of bytes: gRPC would read and parse a unary one before its key is seen."""
@@ -130,6 +131,10 @@ class Service:
         call.request_id = request.request_id
         query = checked(Query.from_proto(request), seen.description)
         require_within_limits(query, seen.description)
+        if query.offset.sizes or query.offset.cached:
+            # A few bytes stand for a whole offset, which the call will hold.
+            expanded = 4 * sum(tensor.size for tensor in seen.description.tunable.values())
+            call.receiving(max(size, min(size + expanded, self._queue_bytes // 2)))
         to_follow = request.evaluations_to_follow
         receipt = _receipt(request, query, seen, caller) if request.request_id else None
         return seen, query, Order(caller.key, call.model, query.evaluations, receipt, call.request_id, to_follow)

@@ -88,9 +88,10 @@ def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: boo
     options = ort.SessionOptions()
     options.log_severity_level = 4  # failures come as exceptions
     options.intra_op_num_threads = threads
-    # There are many sessions beside torch, so none may hold on to cores or memory between its runs.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # There are many sessions, so none may hold on to memory between its runs.
     options.enable_cpu_mem_arena = False
+    # One block for a whole run would be too large for malloc to keep, and would be faulted in every time.
+    options.enable_mem_pattern = device.type != "cpu"
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory() as folder:

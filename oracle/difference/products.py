@@ -13,7 +13,7 @@ FOLDING_DEVICES = ("cuda",)
 
 
 def product(
-    left: Callable[[Site, Change, Tensor], Change], right: Callable[[Site, Tensor, Change], Change]
+    left: Callable[[Site, Change, Tensor], Change], right: Callable[[Site, Tensor, Change], Change], either: bool
 ) -> Callable[[Site], Change]:
     """f(a, b) linear in each: D = f(D_a, b) + f(a + μ·D_a, D_b), which holds the term in μ·D_a·D_b."""
 
@@ -23,8 +23,16 @@ def product(
             return left(site, site.change, b)
         if d_a is None:
             return right(site, a, d_b)
-        terms = left(site, d_a, b), right(site, torch.addcmul(a, site.widened(d_a, a.shape), site.mu), d_b)
-        return Change(site.widened(terms[0], site.shape) + site.widened(terms[1], site.shape))
+
+        def probed(x: Tensor, change: Change) -> Tensor:
+            return torch.addcmul(x, site.widened(change, x.shape), site.mu)
+
+        # The smaller operand takes that term, unless it is a weight, with which a stack shares one product.
+        if either and b.ndim > 2 and b.numel() < a.numel():
+            terms = left(site, d_a, probed(b, d_b)), right(site, a, d_b)
+        else:
+            terms = left(site, d_a, b), right(site, probed(a, d_a), d_b)
+        return Change(site.widened(terms[0], site.shape).add_(site.widened(terms[1], site.shape)))
 
     return rule
 
@@ -107,5 +115,7 @@ def gather(site: Site) -> Change:
     return Change(site.f(site.widened(site.change, table.shape), indices))
 
 
-conv = product(conv_of_moved_input, conv_of_moved_weight)
-matmul = product(lambda site, d, b: _matmul(site, d, b, moved=0), lambda site, a, d: _matmul(site, d, a, moved=1))
+conv = product(conv_of_moved_input, conv_of_moved_weight, either=False)
+matmul = product(
+    lambda site, d, b: _matmul(site, d, b, moved=0), lambda site, a, d: _matmul(site, d, a, moved=1), either=True
+)

@@ -17,12 +17,17 @@ from ..client import DataOptions, MeZO, RemoteModel, SparseCGE, connect, root_sh
 from ..client.data import Batch, Data, labelled_rows
 from ..client.training import Setting
 from ..core.probes import WeightCoordinates
+from ..core.progress import Reporter, Watcher
 from ..core.storage import PathLike
+from ..core.validation.moves import MU_RANGE
 from ..oracle import serve
 from ..oracle.difference import base
 from ..oracle.difference.operators import OPERATORS
 from ..oracle.model import Model
+from ..protos.errors import InvalidArgument
 from .speed import Coordinates, thinned
+
+WAYS = ("auto", "float32", "float16", "bfloat16", "general")
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,15 @@ def measure(
     probes: int,
     mus: Sequence[float],
     ways: Sequence[str],
-    say: Callable[[str], None],
+    progress: Watcher | None,
     settings: Mapping[str, Any],
 ) -> Measured:
     """A way is a precision of the difference path, or "general". Each is timed from cold, with default compiling."""
+    tell = Reporter(progress)
+    if unknown := [way for way in ways if way not in WAYS]:
+        raise InvalidArgument(f"there is no way {unknown[0]!r}; there are {', '.join(WAYS)}")
+    if not all(MU_RANGE[0] <= mu <= MU_RANGE[1] for mu in mus):
+        raise InvalidArgument(f"mu must lie from {MU_RANGE[0]:g} to {MU_RANGE[1]:g}")
     with serve(source, path="difference", **settings) as server, connect(server.address) as model:
         served, about = next(iter(server.models.values())), model.description
         all_rows = labelled_rows(data, about, options)
@@ -65,15 +75,15 @@ def measure(
         chosen = SparseCGE(model.zero_offset(), shares=root_shares(sizes, 2 * probes)).choose(0)
         assert isinstance(chosen, WeightCoordinates) and batch.targets is not None
         coordinates = thinned(dict(chosen.indices), probes)
-        say("one pass a probe, in float64")
+        tell("one pass a probe, in float64")
         exact = {mu: passes(served, batch, coordinates, mu, torch.float64) for mu in mus}
-        say("the loop")
+        tell("the loop")
         loop = functools.partial(passes, served, batch, coordinates, dtype=torch.float32)
         found, step_bytes = [_row("loop", mus[0], exact, loop)], _mezo_step_bytes(model, batch)
         del loop, served
 
     for way in ways:
-        say(f"through gRPC: {way}")
+        tell(f"through gRPC: {way}")
         chosen_way = {"path": "general"} if way == "general" else {"path": "difference", "precision": way}
         with serve(source, **chosen_way, **settings) as server, connect(server.address) as model:
             engine = next(iter(server.models.values())).difference

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from . import benchmarks, failures
-from .bench import budgets, data, defense, scratch, service
+from . import demo, failures
+from .bench import budgets, data, defense, scratch, service, speed
 from .bench import privacy as privacy_benchmarks
 from .caller import calling, defending, distilling
 from .owner import accounts, hosting, privacy
@@ -19,7 +19,7 @@ app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-app.command()(benchmarks.demo)
+app.command()(demo.demo)
 app.command()(hosting.check)
 app.command()(hosting.serve)
 app.command()(calling.describe)
@@ -37,14 +37,17 @@ app.command()(distilling.distill)
 app.command()(privacy.compare)
 app.add_typer(accounts.keys, name="keys")
 app.command()(accounts.usage)
-benchmarks.bench.command()(defense.defense)
-benchmarks.bench.command()(privacy_benchmarks.audit)
-benchmarks.bench.command()(privacy_benchmarks.teachers)
-benchmarks.bench.command()(budgets.budgets)
-benchmarks.bench.command()(data.data)
-benchmarks.bench.add_typer(scratch.scratch, name="scratch")
-benchmarks.bench.add_typer(service.service, name="service")
-app.add_typer(benchmarks.bench, name="bench")
+bench = typer.Typer(help="Measure zoracle on this machine.", no_args_is_help=True)
+bench.command()(speed.speed)
+bench.command()(speed.model)
+bench.command()(defense.defense)
+bench.command()(privacy_benchmarks.audit)
+bench.command()(privacy_benchmarks.teachers)
+bench.command()(budgets.budgets)
+bench.command()(data.data)
+bench.add_typer(scratch.scratch, name="scratch")
+bench.add_typer(service.service, name="service")
+app.add_typer(bench, name="bench")
 
 
 def _version(asked: bool) -> None:

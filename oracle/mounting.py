@@ -1,6 +1,7 @@
 """Plugins that the owner has mounted, and the aliases under which callers know tunable tensors."""
 
 import hashlib
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -113,21 +114,23 @@ def _require_fit(plugin: Plugin, prepared: Prepared, settings: ModelSettings) ->
 
 
 class FrontedPass:
-    """A pass for input probes, which must go through the front-ends as the rows do: each is a pass of its own."""
+    """A pass for input probes, which must go through the front-ends as the rows do."""
 
     def __init__(self, engine: GeneralEngine, mount: Mount, inputs: Tensors, offset: Tensors) -> None:
         self._engine, self._mount, self._inputs, self._offset = engine, mount, inputs, offset
         self.output = self._run(inputs)
 
     def stack(self, group: Group) -> int:
-        return 1
+        facts = self._engine.survey
+        largest = math.ceil(len(self.output) * facts.largest_per_row * facts.growth(self._inputs))
+        return self._engine.hardware.stack(largest) if self._engine.stacks else 1
 
     def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
         (group,) = stack
         (name,) = group.names
-        x = self._inputs[name]
-        moved = [{**self._inputs, name: x.add(vector, alpha=mu)} for vector in group.vectors(name, x)]
-        return scorer.differences(torch.stack([self._run(inputs) for inputs in moved]))
+        moved = self._inputs[name].add(group.vectors(name, self._inputs[name]), alpha=mu).flatten(0, 1)
+        batch = {other: moved if other == name else torch.cat([x] * group.count) for other, x in self._inputs.items()}
+        return scorer.differences(self._run(batch).view(group.count, *self.output.shape))
 
     def _run(self, inputs: Tensors) -> torch.Tensor:
         return self._engine.run(self._mount.fronted(inputs), self._offset).output

@@ -78,6 +78,6 @@ def test_imports_stay_light(imported, absent):
 
 def test_the_model_benchmark_measures_each_way(net_file, files):
     ways = ["float32", "general"]
-    found = model_benchmark.measure(net_file, files[1], DataOptions(), 4, 32, [0.5], ways, len, {"tunable": "*"})
+    found = model_benchmark.measure(net_file, files[1], DataOptions(), 4, 32, [0.5], ways, None, {"tunable": "*"})
     assert [row.way for row in found.rows] == ["loop", *ways] and all(0 < row.error < 1e-4 for row in found.rows)
     assert found.batch_bytes < found.mezo_step_bytes < found.batch_bytes + 400

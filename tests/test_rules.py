@@ -2,6 +2,8 @@
 
 import copy
 import re
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -111,6 +113,15 @@ def test_compiled_rules_are_as_exact(name, tmp_path, caplog):
     assert max(found.values()) < TOLERANCE["float32"]
     assert model.difference.kernels.compiled > 0
     assert "without torch.compile" not in caplog.text
+
+
+def test_the_architecture_pages_rule_is_used_and_exact(tmp_path):
+    page, defined = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(), {}
+    with mock.patch.dict(RULES):
+        exec(re.search(r"### A difference rule\n.*?```python\n(.*?)```", page, re.DOTALL)[1], defined)
+        RULES["Sin"] = RULES["Sin"]._replace(apply=(used := mock.Mock(wraps=RULES["Sin"].apply)))
+        found, _ = errors("Sin", tmp_path, (1e-4, 0.5), path="difference", precision="float32")
+    assert used.called and max(found.values()) < 1e-5
 
 
 @pytest.mark.parametrize("channels", [(3, 16), (16, 16), (5, 2)])

@@ -1,37 +1,16 @@
-"""Commands that run a server and a client of their own."""
+"""`zoracle bench speed` and `zoracle bench model`."""
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
-from . import options, output
-from .options import Data, Json, grouped
-from .progress import shown
-
-bench = typer.Typer(help="Measure zoracle on this machine.", no_args_is_help=True)
+from .. import options, output
+from ..options import Data, Json, grouped
+from ..progress import shown
 
 
-def demo(
-    job: Annotated[Literal["tune", "defend", "distill"], typer.Argument()] = "tune",
-    seed: int = 0,
-    as_json: Json = False,
-) -> None:
-    """A whole job on bundled digits, with a real server and client.
-
-    tune trains a hidden CNN from scratch by loss queries. defend makes one certifiably robust. distill teaches a
-    student from private teachers, beside its twin that has none.
-    """
-    from ..bench import demos, distillation
-
-    jobs = {"tune": demos.tune_demo, "defend": demos.defend_demo, "distill": distillation.distill_demo}
-    with shown() as progress:
-        outcome = jobs[job](seed=seed, progress=progress)
-    output.result(asdict(outcome), as_json)
-
-
-@bench.command()
 @grouped(engine=options.ENGINE)
 def speed(
     engine: dict[str, Any],
@@ -47,7 +26,7 @@ def speed(
     as_json: Json = False,
 ) -> None:
     """Each kind of query on each kind of model through gRPC, beside a plain PyTorch loop and plain ONNX Runtime."""
-    from ..bench.speed import chart, report
+    from ...bench.speed import chart, report
 
     if plot:
         output.require_writable(plot, force, [])
@@ -60,30 +39,29 @@ def speed(
     output.result(asdict(found), as_json, found.table())
 
 
-@bench.command()
 @grouped(reading=options.DATA)
 def model(
     source: Annotated[Path, typer.Argument(metavar="MODEL.onnx|oracle.toml", show_default=False)],
     data: Data,
     reading: dict[str, Any],
     tunable: Annotated[list[str] | None, typer.Option(help="Globs of the weights to probe; by default all.")] = None,
-    rows: Annotated[int, typer.Option(min=1)] = 8,
-    probes: Annotated[int, typer.Option(min=1)] = 256,
+    rows: Annotated[int, typer.Option(min=1, help="In the batch.")] = 8,
+    probes: Annotated[int, typer.Option(min=1, help="Spread over the tensors.")] = 256,
     mu: Annotated[list[float] | None, typer.Option(help="Repeatable; by default 5e-3.")] = None,
     way: Annotated[
         list[str] | None, typer.Option(help="auto, float32, float16, bfloat16 or general. Repeatable; by default auto.")
     ] = None,
-    device: str = "auto",
+    device: Annotated[str, typer.Option(help=options.ENGINE["device"][1])] = "auto",
     as_json: Json = False,
 ) -> None:
     """The error against float64 and the probes a second of your own model, beside a plain PyTorch loop."""
-    from ..bench.model import measure
-    from ..client import DataOptions
+    from ...bench.model import measure
+    from ...client import DataOptions
 
     settings = {"tunable": tunable or "*", "device": device}
-    found = measure(
-        source, data, DataOptions(**reading), rows, probes, mu or [5e-3], way or ["auto"], output.say, settings
-    )
+    with shown() as progress:
+        asked = rows, probes, mu or [5e-3], way or ["auto"]
+        found = measure(source, data, DataOptions(**reading), *asked, progress, settings)
     lines = [
         f"{row.way:9} mu {row.mu:<7g} error {row.error:.1e}  {row.probes_a_second:8.1f} probes/s"
         + (f"  {row.narrow_share:.0%} in 16 bits" if row.narrow_share else "")

@@ -69,10 +69,11 @@ def overlap(
     data = torch.rand(_DATA_ROWS, 3, 32, 32, generator=generator), torch.randint(10, (_DATA_ROWS,), generator=generator)
     # Left to itself, the engine would begin to compile in the middle of a run.
     engine = {"compile": "always" if device.type == "cuda" else "never", "tunable": "*"} | engine
+    report = Reporter(progress)
     for with_statistics in sorted({job == JOBS[1] for job in jobs}):
         with _served(with_statistics, round_trip, engine) as (near, far, busy):
             for job in (job for job in jobs if (job == JOBS[1]) == with_statistics):
-                Reporter(progress)(job)
+                report(job)
                 runs, size = _Runs(job, data, device, busy), 1.0
                 for seconds in step_seconds:
                     size = runs.sized(near, size, seconds)
@@ -86,7 +87,10 @@ def overlap(
                         1e3 * theirs,
                         theirs / ours - 1,
                     )
-                    yield Overlap(job, near.description.device, here[0].evaluations, *times)
+                    yield (found := Overlap(job, near.description.device, here[0].evaluations, *times))
+                    report.note(
+                        job, f"{job}: {found.near_ms:,.0f} ms a step, {share:.0%} busy, {found.longer:+.0%} from afar"
+                    )
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 
 from ..core.cells import write_csv
 from ..core.losses import NO_LABEL
@@ -89,7 +90,7 @@ class Certificates(Plotted):
             whole = json.loads(Path(path).read_bytes())
             if whole["format"] != FORMAT or whole["version"] > FORMAT_VERSION:
                 raise BadFile(f"{path} is no file of certificates that this version of zoracle can read")
-            terms = Terms(**whole["terms"] | {"radii": tuple(whole["terms"]["radii"])})
+            terms = TypeAdapter(Terms).validate_python(whole["terms"])
             labels, rows, votes, draws = (torch.tensor(whole[name]) for name in ("labels", "rows", "votes", "draws"))
             targets = None if whole["targets"] is None else torch.tensor(whole["targets"])
             radii = torch.tensor(whole["radii"], dtype=torch.float64)
@@ -98,6 +99,11 @@ class Certificates(Plotted):
             return Certificates(labels, radii, rows, votes, draws, targets, terms, whole["secret"])
         except BadFile:
             raise
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise BadFile(
+                f"cannot read {path} as certificates: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+            ) from None
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise BadFile(f"cannot read {path} as certificates: {getattr(error, 'strerror', None) or error}") from None
 

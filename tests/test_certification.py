@@ -349,6 +349,9 @@ def test_certificates_keep_their_terms_in_a_file_a_table_and_a_curve(linear, tmp
     assert certify(linear, (x, y), sigma=SIGMA, n=100, rows=3).rows.tolist() == [0, 2, 4]
     with pytest.raises(BadFile):
         Certificates.load(tmp_path / "c.csv")
+    (tmp_path / "c.json").write_text((tmp_path / "c.json").read_text().replace(f'"sigma": {SIGMA}', '"sigma": null'))
+    with pytest.raises(BadFile, match="sigma"):
+        Certificates.load(tmp_path / "c.json")
 
 
 def test_an_owner_serves_smoothed_labels(tmp_path):

@@ -247,3 +247,10 @@ def test_neither_random_transforms_nor_a_change_of_held_out_buys_the_answers_aga
         again = quick(model, epsilon, data=Jittered(), held_out=order[1], steps=2)
         assert again.reused == first.queries > 0 and spent(data_set) == paid
     assert again.accuracy.overall is None, "the rows that it could have spared are in the pool"
+
+
+def test_a_held_out_table_with_its_columns_in_another_order_is_refused(shared, tmp_path):
+    for name in ("abcd", "dcba"):
+        np.savetxt(tmp_path / f"{name}.csv", np.column_stack(TEST), "%g", ",", header=",".join(f"{name}y"), comments="")
+    with pytest.raises(errors.InvalidArgument, match="held-out data has the features 'd'"):
+        quick(shared[0], data=tmp_path / "abcd.csv", held_out=tmp_path / "dcba.csv")

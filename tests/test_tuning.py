@@ -38,6 +38,7 @@ from zoracle.client.backends.transport import OracleBackend
 from zoracle.client.methods.augmenting import crop_and_flip
 from zoracle.core.checkpoint import Checkpoint
 from zoracle.core.losses import LOSSES
+from zoracle.defense import defend
 from zoracle.oracle import apply, serve
 from zoracle.protos.errors import BadFile, EmptyBatch, NotFinite, VersionMismatch
 
@@ -373,3 +374,14 @@ def test_the_architecture_pages_loss_and_estimator_work_together(fresh):
             torch.testing.assert_close(model.loss(*TEST, loss="brier"), errors.square().sum(1))
             tuned = tune(model, TRAIN, budget=100_000, method=defined["method"], loss="brier")
     assert tuned.status == "finished" and tuned.best.held_out_accuracy > tuned.before.held_out_accuracy + 0.2
+
+
+def test_a_held_out_table_with_its_columns_in_another_order_is_refused(fresh, tmp_path):
+    for name, order in (("train", range(64)), ("held", reversed(range(64)))):
+        header, table = ",".join([*(f"p{n}" for n in order), "label"]), np.column_stack([TEST[0][:40], TEST[1][:40]])
+        np.savetxt(tmp_path / f"{name}.csv", table, "%g", ",", header=header, comments="")
+    with served(fresh, tunable="*") as model:
+        for job in (tune, partial(defend, sigma=0.2)):
+            with pytest.raises(InvalidArgument, match=r"held\.csv has the features 'p63'"):
+                job(model, tmp_path / "train.csv", held_out=tmp_path / "held.csv")
+        assert model.spent == 0

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...client import DataOptions, RemoteModel
 from ...client.data import Data, Rows, labelled_rows
-from ...client.data.views import Subset
+from ...client.data.views import Subset, require_same_meaning
 from ...protos.errors import EmptyBatch
 
 _SHARE, _MOST_ROWS, _FEWEST_ROWS = 0.2, 1000, 20
@@ -52,6 +52,7 @@ def own_task(
         raise EmptyBatch(f"there are {len(rows)} rows; it takes {_FEWEST_ROWS} to train, validate and test")
     order, count = np.random.default_rng(0).permutation(len(rows)), min(_MOST_ROWS, round(_SHARE * len(rows)))
     scored = Subset(rows, order[count : 2 * count]) if test is None else labelled_rows(test, about, options)
+    require_same_meaning([rows, scored])
     train, validation = Subset(rows, order[count * (1 + (test is None)) :]), Subset(rows, order[:count])
     text = f"The model {about.name} on {rows.source}."
     return Task(name or about.name, text, model, train, validation, scored, budgets, loss or about.losses[0])

@@ -23,8 +23,7 @@ class Joined(Rows):
                     f"only one of {parts[0].source} and {part.source} has targets; "
                     f"set {option('label')} to their name, or to 'none' to do without"
                 )
-        _require_same("classes", [(part.source, list(part.class_names)) for part in parts])
-        _require_same("features", [(part.source, list(part.feature_names)) for part in parts])
+        require_same_meaning(parts)
         self._read(self._starts[:-1])
 
     def __len__(self) -> int:
@@ -47,6 +46,7 @@ class Subset(Rows):
     def __init__(self, rows: Rows, indices: Array) -> None:
         self._rows, self._indices, self.source = rows, indices, rows.source
         self.labelled, self.random = rows.labelled, rows.random
+        self.class_names, self.feature_names = rows.class_names, rows.feature_names
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -63,6 +63,7 @@ class Numbered(Rows):
 
     def __init__(self, rows: Rows, first: int = 0) -> None:
         self._rows, self._first, self.source, self.random = rows, first, rows.source, rows.random
+        self.feature_names = rows.feature_names
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -74,8 +75,15 @@ class Numbered(Rows):
         return [self._rows.fingerprint]
 
 
-def _require_same(what: str, names: list[tuple[str, list[str]]]) -> None:
-    known = [(source, found) for source, found in names if found]
+def require_same_meaning(parts: Sequence[Rows]) -> None:
+    """Of data that is used together: a column or a label must stand for the same thing in all of it."""
+    require_same_names("classes", [(part.source, part.class_names) for part in parts])
+    require_same_names("features", [(part.source, part.feature_names) for part in parts])
+
+
+def require_same_names(what: str, names: Sequence[tuple[str, Sequence[str]]]) -> None:
+    """`what` is the option that settles them. Each source has its names, or none."""
+    known = [(source, list(found)) for source, found in names if found]
     for source, found in known:
         if found != known[0][1]:
             raise InvalidArgument(

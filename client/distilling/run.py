@@ -15,6 +15,7 @@ from ...core.storage import PathLike
 from ...protos.errors import InvalidArgument, NoSignal
 from ..data import Data, DataOptions
 from ..data.rows import digest
+from ..data.views import require_same_names
 from ..local.fitting import outputs, require_classifier
 from ..local.images import Images
 from ..local.networks import built_in
@@ -80,6 +81,9 @@ def distill(
     whole = read_public(public_data, spec, about.class_names, options)
     images, (kept, spared) = Images.of(spec, whole.x, flip), _split(whole, classes)
     scored = spared if held_out is None else read_public(held_out, spec, about.class_names, options)
+    require_same_names(
+        "features", [("the public data", whole.feature_names), ("the held-out data", scored.feature_names)]
+    )
     if not len(scored := scored[scored.labelled]) and held_out is not None:
         raise InvalidArgument("the held-out rows have no labels to score the student on")
 

@@ -10,9 +10,9 @@ from ...core.chunks import at_once
 from ...core.description import FREE, Description, Input
 from ...protos.errors import InvalidArgument, TooLarge, WrongDtype, WrongLabel, WrongShape
 from ..data import Data, DataOptions, Rows, as_rows
-from ..data.options import option
 from ..data.rows import digest, require_alike
 from ..data.targets import listed_classes
+from ..data.views import require_same_names
 
 UNLABELLED = -1
 _LARGEST_BYTES = 16 << 30
@@ -65,7 +65,7 @@ def read_public(data: Data, spec: Input, class_names: Sequence[str], options: Da
         require_alike(first.shape[1:], (xs or [first])[0].shape[1:], "x", rows.source, "the data before it")
         if sum(x.nbytes for x in xs) + first.nbytes * len(rows) > _LARGEST_BYTES:
             raise TooLarge(f"public data is held in memory, and this is over the limit of {_LARGEST_BYTES >> 30} GiB")
-        features.append(list(rows.feature_names))
+        features.append((rows.source, rows.feature_names))
         for indices in torch.arange(len(rows)).split(at_once(first.numel())):
             # Paid answers are found again by these rows, so random transforms must give the same ones in every run.
             inputs, y = rows.take(indices, seed=len(xs))
@@ -75,10 +75,8 @@ def read_public(data: Data, spec: Input, class_names: Sequence[str], options: Da
             ys.append(
                 torch.full((len(indices),), UNLABELLED) if y is None else y.where(y < len(class_names), UNLABELLED)
             )
-    named = [columns for columns in features if columns]
-    if any(columns != named[0] for columns in named):
-        raise InvalidArgument(f"the tables differ in their columns; set {option('features')} to those to use, in order")
-    return Public(torch.cat(xs), torch.cat(ys), named[0] if named else ())
+    require_same_names("features", features)
+    return Public(torch.cat(xs), torch.cat(ys), next((names for _, names in features if names), ()))
 
 
 def names_of(classes: int | str | Sequence[str], count: int | None = None) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from ...protos.codec import DTYPES
 from ...protos.errors import InvalidArgument
 from ..data import Data, DataOptions, Rows
 from ..data.rows import repeatable
+from ..data.views import require_same_names
 from ..local.fitting import outputs
 from ..local.networks import Tapped
 from ..local.public import Public, classified_rows, input_of, names_of, read_public
@@ -164,6 +165,5 @@ def _sensitive_rows(data: Data, spec: Input, names: Sequence[str], public: Publi
     labels = rows.take(torch.arange(1)).targets
     if labels is None or labels.ndim != 1:
         raise InvalidArgument(f"{rows.source}: every sensitive row needs one label")
-    if public.feature_names and rows.feature_names and list(rows.feature_names) != list(public.feature_names):
-        raise InvalidArgument("the public and sensitive tables differ in their columns; set the option features")
+    require_same_names("features", [("the public data", public.feature_names), (rows.source, rows.feature_names)])
     return rows

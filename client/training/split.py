@@ -10,6 +10,7 @@ from ...core.signs import derive_seed
 from ...protos.errors import EmptyBatch, InvalidArgument
 from ..data import Batch, Rows, batches
 from ..data.batching import Placed
+from ..data.views import require_same_meaning
 
 FEWEST_ROWS = 10
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
@@ -21,6 +22,7 @@ class Split:
         self._rows, self._seed = rows, seed
         self._order = functools.lru_cache(2)(self._shuffled)
         if isinstance(held_out, Rows):
+            require_same_meaning([rows, held_out])
             self.held_rows, self.held, self.training = held_out, torch.arange(len(held_out)), torch.arange(len(rows))
             return
         if len(rows) < FEWEST_ROWS:

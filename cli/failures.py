@@ -57,7 +57,8 @@ def _say_usage(error: typer.TyperException) -> None:
     elif message == context.get_help():  # a group, with no command
         output.say(message)
     else:
-        _say_error(f"{message.removeprefix('Invalid value: ').rstrip('.')}; see `{context.command_path} --help`")
+        message = message.removeprefix("Invalid value: ").rstrip(".")
+        _say_error(f"{message}{' See' if message.endswith('?') else '; see'} `{context.command_path} --help`")
 
 
 def _say_error(problem: str) -> None:

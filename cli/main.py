@@ -1,11 +1,13 @@
 """The `zoracle` command."""
 
+import copy
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
+from typer.models import CommandInfo
 
 from . import demo, failures
 from .bench import budgets, data, defense, scratch, service, speed
@@ -65,24 +67,34 @@ def _options(
     pass
 
 
-def _summarise(group: typer.Typer) -> None:
-    """A list of commands would otherwise cut each summary off at the edge of the screen."""
+def _name(command: CommandInfo) -> str:
+    assert command.callback is not None
+    return command.name or command.callback.__name__.replace("_", "-")
+
+
+def _narrowed(group: typer.Typer, words: list[str]) -> typer.Typer:
+    """A copy in which only a command that is among the `words` has its options, which makes every start quicker.
+
+    Each also gets its whole summary, which a list of commands would cut off at the edge of the screen.
+    """
+    narrow = copy.copy(group)
+    narrow.registered_commands, narrow.registered_groups = [], []
     for command in group.registered_commands:
-        command.short_help = (command.callback.__doc__ or "").partition("\n")[0]
+        assert command.callback is not None
+        name, summary = _name(command), (command.callback.__doc__ or "").partition("\n")[0]
+        narrow.command(name, short_help=summary)(command.callback if name in words else lambda: None)
     for inner in group.registered_groups:
         assert inner.typer_instance is not None
-        inner.short_help = inner.typer_instance.info.help
-        _summarise(inner.typer_instance)
-
-
-_summarise(app)
+        summary = inner.typer_instance.info.help or ""
+        narrow.add_typer(_narrowed(inner.typer_instance, words), name=inner.name, short_help=summary)
+    return narrow
 
 
 def commands(group: typer.Typer) -> Iterator[tuple[str, Callable[..., None]]]:
     """Each command as it is typed, such as "keys top-up", with its function."""
     for command in group.registered_commands:
         assert command.callback is not None
-        yield command.name or command.callback.__name__.replace("_", "-"), command.callback
+        yield _name(command), command.callback
     for inner in group.registered_groups:
         assert inner.typer_instance is not None
         yield from ((f"{inner.name} {name}", function) for name, function in commands(inner.typer_instance))
@@ -91,7 +103,7 @@ def commands(group: typer.Typer) -> Iterator[tuple[str, Callable[..., None]]]:
 def main() -> None:
     # Typer's own driver takes several lines for a mistake, none for Ctrl-C, and expands `--tunable *` on Windows.
     def run() -> None:
-        command = typer.main.get_command(app)
+        command = typer.main.get_command(_narrowed(app, sys.argv[1:]))
         with command.make_context("zoracle", sys.argv[1:]) as context:
             command.invoke(context)
 

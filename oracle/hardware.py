@@ -104,8 +104,10 @@ def _worker() -> ThreadPoolExecutor:
 def _keep_freed_memory() -> None:
     """By default glibc hands each large tensor back to the system, and faulting the next one in can double a pass."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-        for parameter, size in ((trim_threshold, 512 << 20), (top_pad, 64 << 20), (mmap_threshold, 32 << 20)):
+        trim_threshold, top_pad, mmap_threshold, arena_max = -1, -2, -3, -8  # from malloc.h
+        # With an arena for each thread, every call's thread would keep the largest request that it had seen.
+        settings = {trim_threshold: 512 << 20, top_pad: 64 << 20, mmap_threshold: 32 << 20, arena_max: 2}
+        for parameter, size in settings.items():
             ctypes.CDLL(None).mallopt(parameter, size)
 
 

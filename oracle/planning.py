@@ -9,7 +9,7 @@ import torch
 
 from ..core import losses
 from ..core.offset import with_scales
-from ..core.probes import InputProbes, Probes, WeightCoordinates, WeightDirections
+from ..core.probes import InputDirections, InputProbes, Probes, WeightCoordinates, WeightDirections
 from ..core.query import Answer, Query
 from ..protos.errors import TooLarge, WrongShape
 from . import subtracting
@@ -91,8 +91,14 @@ def audited(plan: Plan, offset: Tensors) -> Plan:
     rows = 1 if model.prepared.survey.independent_rows else min(query.rows, _MIXED_ROWS)
     if query.evaluations < rows * (_WORTH_DIRECTIONS if isinstance(probes, WeightDirections) else _WORTH_INPUTS):
         return plan
-    inputs = plan.mount.fronted({name: x[:rows] for name, x in query.inputs.items()})
-    found = subtracting.rounding((model.general, plan.engine), inputs, offset, probes, next(plan.groups(0)), query.mu)
+    if isinstance(probes, InputProbes):
+        if not subtracting.keeps_steps(query.inputs[probes.input], query.mu):
+            return plan
+        # This probe moves every value, so it meets all the rounding that any other can.
+        probes = InputDirections(probes.input, [0])
+    first = next(replace(plan, query=replace(query, probes=probes)).groups(0))
+    inputs = plan.mount.fronted(subtracting.largest_rows(query.inputs, rows))
+    found = subtracting.rounding((model.general, plan.engine), inputs, offset, probes, first, query.mu)
     return replace(plan, rounding=found)
 
 

@@ -2,8 +2,9 @@
 
 In float32, a direction through the weights costs the difference path two products a layer, and a probe of the input
 costs it rules that ONNX Runtime would have fused. Two plain passes differ by their rounding as well as by the probe,
-though. So one probe first runs both ways on a few rows, which shows that rounding; and a stack's differences stand only
-if they are large beside it. Nothing is remembered between queries, so the same query always gets the same answer.
+though. So one probe first runs both ways on the largest rows, which shows that rounding; and a stack's differences
+stand only if they are large beside it. Nothing is remembered between queries, so the same query always gets the same
+answer.
 """
 
 import functools
@@ -20,6 +21,19 @@ from .engine import Engine, Group, Pass, Scorer, Stack, Tensors, stacks
 _ALLOWED = TOLERANCE[torch.float32] / 3
 _LEAST_ROUNDING = 2 * torch.finfo(torch.float32).eps
 _PATTERNS = 8
+
+
+def keeps_steps(x: torch.Tensor, mu: float) -> bool:
+    """Whether x + μ is close enough to what was asked for, in float32."""
+    least, most = x.aminmax()
+    return max(-float(least), float(most)) * torch.finfo(torch.float32).eps / 2 < _ALLOWED * mu
+
+
+def largest_rows(inputs: Tensors, count: int) -> Tensors:
+    """Those with the largest values, which round the most."""
+    sizes = [x.reshape(len(x), -1).abs().amax(1) for x in inputs.values() if x.is_floating_point()]
+    rows = torch.stack(sizes).amax(0).topk(count).indices if sizes else torch.arange(count)
+    return {name: x[rows] for name, x in inputs.items()}
 
 
 def rounding(

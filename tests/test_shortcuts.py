@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from support import relative_error, seeded, served, write_graph
 
 from zoracle.client import connect
-from zoracle.core.probes import InputBasis, InputDirections
+from zoracle.core.probes import InputBasis, InputCoordinates, InputDirections
 from zoracle.core.signs import signs
 from zoracle.oracle import hardware, serve
 from zoracle.oracle.difference.engine import DifferencePass
 from zoracle.oracle.difference.kernels import Kernels
 from zoracle.oracle.engine import Group, stacks
+from zoracle.oracle.general.engine import GeneralPass
 
 
 @settings(derandomize=True, deadline=None)
@@ -173,7 +174,7 @@ class Shifted:
     [
         (0.05, 0.0, {}, True),
         (1e-5, 0.0, {}, False),
-        (0.05, 3e3, {}, False),
+        (0.02, 6e3, {}, False),
         (0.05, 0.0, {"path": "difference"}, False),
         (0.05, 0.0, {"precision": "float32"}, False),
     ],
@@ -192,11 +193,54 @@ def test_plain_passes_answer_only_where_they_are_exact_enough(
     assert net.by_rules == 2 if subtracted else net.by_rules >= 2 * 32 * 12
 
 
-def test_rows_that_round_more_than_the_audited_one_are_not_left_to_plain_passes(tmp_path, monkeypatch):
+def test_probes_too_small_for_plain_passes_are_handed_over(tmp_path, monkeypatch):
     net = Shifted(tmp_path, monkeypatch)
-    net.x[1:] *= 1e4  # the audit sees only the first row, and these round far more
-    net.y = ((net.x @ net.weights["w0"]).relu() @ net.weights["w1"]).argmin(1)
-    basis = seeded(lambda: torch.randn(6, 8))
+    basis = 1e-4 * seeded(lambda: torch.randn(6, 8))
     with served(net.file, device="cpu") as model:
         found = model.differences(net.x, net.y, probes=InputBasis("x", basis), mu=0.05, per_row=True)
     assert net.error(found, [{"x": 0.05 * vector.double()} for vector in basis]) < 1e-4 and net.by_rules == 1 + 32 * 6
+
+
+@pytest.mark.parametrize("large", ["rows", "columns", "columns inside the model"])
+def test_rounding_that_the_first_row_and_probe_do_not_meet_is_seen(large, tmp_path):
+    weights, x = seeded(lambda: ({"w": torch.randn(8, 5)}, torch.randn(32, 8)))
+    far, y = 1e4 * (torch.arange(8) > 3), torch.arange(32) % 5
+    x = x + {"rows": 300.0 * (torch.arange(32) > 0)[:, None], "columns": far}.get(large, 0)
+    up, down = {"rows": (0 * far, 0 * far), "columns": (0 * far, far)}.get(large, (far, far))
+    text = """g (float[N, 8] x) => (float[N, 5] y) {
+        a = Add(x, up) b = Sub(a, down) n = LayerNormalization(b, one) y = MatMul(n, w) }"""
+    file = write_graph(tmp_path / "m.onnx", text, weights | {"up": up, "down": down, "one": torch.ones(8)})
+    with served(file, device="cpu") as model:
+        found = model.differences(x, y, probes=InputCoordinates("x", torch.arange(8)), mu=5e-3, per_row=True)
+    moves = [{"x": 5e-3 * step} for step in torch.eye(8).double()]
+    exact = differences(lambda v: F.layer_norm(v["x"] + up - down, (8,)) @ v["w"], weights, x, y, moves)
+    assert relative_error(found, exact) < 1e-3
+
+
+MASK = torch.tensor([False, True, True, False, True, True])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "function", "k"),
+    [
+        ("z = Where(mask, h, k)", lambda h, k: h.where(MASK, k), -20.0),
+        ("z = Sigmoid(h)", lambda h, k: h.sigmoid(), 0.0),
+        ("z = Tanh(h)", lambda h, k: h.tanh(), 0.0),
+        ("z = Softmax(h)", lambda h, k: h.softmax(1), 0.0),
+        ("m = Where(mask, zero, k) s = Add(h, m) z = Relu(s)", lambda h, k: (h + k.where(~MASK, 0)).relu(), -torch.inf),
+        (
+            "m = Where(mask, zero, k) s = Add(h, m) z = Clip(s, zero, one)",
+            lambda h, k: (h + k.where(~MASK, 0)).clamp(0, 1),
+            3.4e38,
+        ),
+    ],
+    ids=["mask", "sigmoid", "tanh", "softmax", "relu", "clip"],
+)
+def test_masks_and_an_outlying_row_cost_no_digits(nodes, function, k, tmp_path, monkeypatch):
+    weights, x = seeded(lambda: ({"w": torch.randn(4, 6)}, torch.randn(9, 4)))
+    constants = {"k": torch.tensor(k), "zero": torch.tensor(0.0), "one": torch.tensor(1.0), "mask": MASK}
+    text, x[0, 0] = f"g (float[N, 4] x) => (float[N, 6] y) {{ h = MatMul(x, w) {nodes} y = Neg(z) }}", -1e7 * (not k)
+    monkeypatch.setattr(GeneralPass, "differences", None)
+    with served(write_graph(tmp_path / "m.onnx", text, weights | constants), tunable="w", precision="float32") as model:
+        given = lambda v: -function(v["x"] @ v["w"], constants["k"].double())  # noqa: E731
+        assert error_of_coordinates(model, given, weights, x, torch.arange(9) % 6, {"w": range(24)}, 1e-5) < 1e-4

@@ -39,11 +39,13 @@ class Growth:
     """`tenfold` gives how many times as long ten times the work takes. The rest is in megabytes.
 
     `idle` is the oracle's size after one small query. `growth` is the most that it rose above that, under a `memory`
-    setting, while 16 callers each had a query in progress whose pass alone takes about `memory` / 3.
+    setting, while 16 callers each had a query in progress whose pass alone takes half of it. Their `requests`
+    come on top of that setting.
     """
 
     tenfold: dict[str, float]
     memory: float
+    requests: float
     idle: float
     growth: float
 
@@ -76,8 +78,9 @@ def growth(memory: int) -> Growth:
         with processes.oracle(frozen, tunable="*", device="cpu") as (address, _), connect(address) as model:
             tenfold = _tenfold(model)
         with processes.oracle(batched, tunable="*", device="cpu", memory=memory) as (address, process):
-            idle, peak = _sizes(address, lambda: process.memory_info().rss, rows=max(2, memory >> 22))
-    return Growth(tenfold, memory / 1e6, idle / 1e6, (peak - idle) / 1e6)
+            idle, peak = _sizes(address, lambda: process.memory_info().rss, rows := memory >> 22)
+    requests = _CALLERS * MODELS["resnet20-batch"].batch(rows, 0)[0].nbytes
+    return Growth(tenfold, memory / 1e6, requests / 1e6, idle / 1e6, (peak - idle) / 1e6)
 
 
 def _mix(probes: int) -> Work:

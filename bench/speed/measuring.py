@@ -91,7 +91,9 @@ class _Served:
             assert isinstance(self.net, ResNet) and isinstance(work, ByCoordinates)
             limit = bandwidth_limit(self.net, work.coordinates, cell.rows, engine.precision.narrow, device)
             share = work.count / oracle / limit
-        runtime = self._baseline(self._runtime(work), self.hidden.general.device, work, x, y)
+        # Each tensor that can be fed costs the runtime some folding. A session for each would feed only one.
+        fed = work.in_one_tensor() if isinstance(work, ByCoordinates) else work
+        runtime = self._baseline(self._runtime(fed), self.hidden.general.device, fed, x, y)
         return Timed(cell.name, work.count, oracle, loop, runtime, 0.0, error, loop_error, narrow_share, share)
 
     def _warm_up(self, work: Work, x: torch.Tensor, y: torch.Tensor, compiles: bool) -> None:

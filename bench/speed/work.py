@@ -50,6 +50,11 @@ class ByCoordinates:
     def some(self, count: int) -> Self:
         return replace(self, coordinates=thinned(self.coordinates, count) if count else {})
 
+    def in_one_tensor(self) -> Self:
+        """As many probes, all of the middle one's weight."""
+        ((name, index),) = thinned(self.coordinates, 1).items()
+        return replace(self, coordinates={name: index.repeat(self.count)})
+
     def moves(self, weights: Mapping[str, Tensor]) -> list[str]:
         return list(self.coordinates)
 

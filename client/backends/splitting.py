@@ -24,6 +24,8 @@ from ...core.query import Answer, Query
 _LEAST_PASSES, _LEAST_EVALUATIONS = 2, 256
 # Costs are estimates and replicas differ, so much work goes out in shrinking rounds, each piece to the first one free.
 _ROUNDS, _PASSES_FOR_ROUNDS = (0.7, 0.2, 0.1), 24
+# A request is copied several times on its way, and copies of a larger one would each be faulted into fresh memory.
+_AMPLE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,8 @@ def _within_limits(query: Query, model: Description) -> Iterator[Piece]:
     if model.independent_rows:
         tensors = [*query.inputs.values(), *([] if query.targets is None else [query.targets])]
         answered = 2 + query.want_outputs * abs(math.prod(model.output_shape))
-        rows = min(limits.rows, room // sum(x[0].nbytes for x in tensors), limits.reply_values // (2 * answered))
+        ample = min(room, max(_AMPLE_BYTES, sum(x.nbytes for x in query.offset.dense.values())))
+        rows = min(limits.rows, ample // sum(x[0].nbytes for x in tensors), limits.reply_values // (2 * answered))
     for first_row in range(0, query.rows, max(1, rows)):
         part = query if rows >= query.rows else _rows(query, slice(first_row, first_row + max(1, rows)))
         count, sides, columns = part.differences_shape

@@ -55,10 +55,10 @@ class Site(NamedTuple):
         return ds[operand] if operand in self.spare else ds[operand].clone()
 
     def at(self, x: Tensor, pins: Pins, read: bool) -> Tensor:
-        """The slice of a base value that lies under the pins; any slice of that shape, unless it is `read`."""
+        """The slice of a base value under the pins; of floats that are not `read`, any slice of its shape."""
         for axis, source in pins:
             if -axis <= x.ndim and x.shape[axis] > 1:
-                x = pick(x, axis, self.where[source]) if read else x.narrow(axis, 0, 1)
+                x = pick(x, axis, self.where[source]) if read or not x.is_floating_point() else x.narrow(axis, 0, 1)
         return x
 
     def widened(self, change: Change, shape: Sequence[int], keep: Pins = ()) -> Tensor:

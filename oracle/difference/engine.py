@@ -113,7 +113,11 @@ class DifferencePass:
             return found
         # A model can pass through an infinity and come back, as 1/(1 + exp(x)) does. A difference cannot.
         here = Scorer(lambda probed: scorer.differences(probed.to(self.output.device)), scorer.kind)
-        return self._by_passes().differences(stack, mu, here)
+        singles = [group.part(number, number + 1) for group in stack for number in range(group.count)]
+        lost = ~found.isfinite().flatten(1).all(1)
+        again = self._by_passes().differences([*itertools.compress(singles, lost.tolist())], mu, here)
+        found[lost] = found[lost].where(found[lost].isfinite(), again)
+        return found
 
     def _walk(
         self, stack: Stack, size: float, mu: torch.Tensor, carry: torch.dtype, peaks: torch.Tensor | None

@@ -13,11 +13,12 @@ from .windows import Windows, greatest
 
 Tensor = torch.Tensor
 _MASKED = 1e8
+_FAR = 1e38  # for the way to a kink from an infinity, which would not cancel
 _SHORT = 0.05  # half a step
 
 
 def relu(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
-    kink = x * (-1 / mu)
+    kink = (x * (-1 / mu)).clamp_max_(_FAR)
     return d.clamp_min_(kink).sub_(kink.relu_())
 
 
@@ -31,7 +32,7 @@ def absolute(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
 
 
 def clip(x: Tensor, d: Tensor, mu: Tensor, low: float, high: float) -> Tensor:
-    least, most = ((end - x).mul_(1 / mu) for end in (low, high))
+    least, most = (low - x).mul_(1 / mu).clamp_max_(_FAR), (high - x).mul_(1 / mu).clamp_min_(-_FAR)
     return d.clamp_min_(least).clamp_max_(most).sub_(least.relu_().clamp_max_(most))
 
 
@@ -50,9 +51,11 @@ def reduce_max(x: Tensor, d: Tensor, mu: Tensor, axes: Sequence[int], keep: bool
 
 
 def sigmoid(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
-    """σ(a) − σ(b) = −σ(a) · σ(−b) · expm1(b − a)"""
-    back = d.mul_(-mu)
-    return _expm1(back).mul_((x - back).sigmoid_()).mul_((-x).sigmoid() / -mu)
+    """σ(a) − σ(b) = tanh((a − b)/2) · (σ(a)σ(−b) + σ(−a)σ(b)), in which nothing overflows."""
+    step = d.mul_(mu)
+    probed = step + x
+    both = probed.sigmoid().mul_((-x).sigmoid()).add_(probed.neg_().sigmoid_().mul_(x.sigmoid()))
+    return step.mul_(0.5).tanh_().mul_(both).mul_(1 / mu)
 
 
 def tanh(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
@@ -74,17 +77,23 @@ def erf(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
 
 
 def _expm1(step: Tensor) -> Tensor:
-    """Compiled for a CPU, torch's own is exp − 1. Where it overflows, the engine turns to real passes."""
-    return (step / 2).tanh() * (step.exp() + 1) if torch.compiler.is_compiling() else step.expm1()
+    """For a step of at most 1. Compiled for a CPU, torch's own expm1 is exp − 1."""
+    if not torch.compiler.is_compiling():
+        return step.expm1_()
+    half = (step / 2).tanh()
+    return 2 * half / (1 - half)
 
 
 def _softmax_terms(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     """p, the steps μd less their mean under p, and p·expm1 of those. So centred, the terms sum to 0 or more."""
-    p = x.softmax(axis)
+    log_p = x.log_softmax(axis)
+    p = log_p.exp()
     # In the model's own arithmetic, a row whose scores all had a huge mask added has lost whatever a probe does.
     step = d.mul_((x.amax(axis, True) > -_MASKED) * mu)
     step = step.sub_((step * p).sum(axis, True))
-    return p, step, _expm1(step).mul_(p)
+    # The part of a step beyond 1 is taken in logarithms: p may have underflowed.
+    beyond = (step + log_p).exp_().sub_(p, alpha=math.e).clamp_min_(0)
+    return p, step, _expm1(step.clamp_max(1)).mul_(p).add_(beyond)
 
 
 def softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:

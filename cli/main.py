@@ -4,11 +4,12 @@ import copy
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from typing import Annotated
 
 import typer
 from typer.models import CommandInfo
 
-from . import demo, failures, output
+from . import demo, failures
 from .bench import budgets, data, defense, scratch, service, speed
 from .bench import privacy as privacy_benchmarks
 from .caller import calling, defending, distilling
@@ -16,7 +17,6 @@ from .owner import accounts, hosting, privacy
 
 app = typer.Typer(
     help="Black-box optimisation of a hidden ONNX model, through a loss oracle.",
-    epilog="`zoracle --version` shows the version.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -50,6 +50,21 @@ bench.command()(data.data)
 bench.add_typer(scratch.scratch, name="scratch")
 bench.add_typer(service.service, name="service")
 app.add_typer(bench, name="bench")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"zoracle {version('zoracle')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
 
 
 def _name(command: CommandInfo) -> str:
@@ -88,14 +103,13 @@ def commands(group: typer.Typer) -> Iterator[tuple[str, Callable[..., None]]]:
 def main() -> None:
     # Typer's own driver takes several lines for a mistake, none for Ctrl-C, and expands `--tunable *` on Windows.
     def run() -> None:
-        # As an option of the group, this would have Typer load pydantic before every command's --help.
-        if sys.argv[1:] == ["--version"]:
-            from importlib.metadata import version
-
-            output.write(f"zoracle {version('zoracle')}\n")
-            return
         command = typer.main.get_command(_narrowed(app, sys.argv[1:]))
-        with command.make_context("zoracle", sys.argv[1:]) as context:
+        path, words = ["zoracle"], sys.argv[1:]
+        # Straight to the command: to parse a group's options, Typer loads pydantic, which --help does not need.
+        while words and words[0] in (inner := getattr(command, "commands", {})):
+            path.append(words.pop(0))
+            command = inner[path[-1]]
+        with command.make_context(" ".join(path), words) as context:
             command.invoke(context)
 
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")

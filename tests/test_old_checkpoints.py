@@ -37,7 +37,7 @@ def model_file(folder):
 def test_it_ends_where_the_release_did(name, tmp_path):
     method, tunable, budget = RUNS[name]
     checkpoint = shutil.copy(SAMPLES / f"{name}.checkpoint", tmp_path)
-    with served(model_file(tmp_path), tunable=tunable, precision="float32") as model:
+    with served(model_file(tmp_path), tunable=tunable) as model:
         tuned = tune(model, DATA, budget=budget, method=method, checkpoint=checkpoint)
         assert tuned.status == "finished" and model.spent == tuned.evaluations - tuned.history[3].evaluations
     ends = json.loads((SAMPLES / "ends.json").read_text())
@@ -59,7 +59,7 @@ def test_a_defense_and_its_votes_end_where_they_did(tmp_path, monkeypatch):
     monkeypatch.setattr("zoracle.defense.defending.require_sound", lambda *_: None)  # exporting is slow
     monkeypatch.setattr("zoracle.client.training.run.Run._plugin", lambda run: Plugin(""))
     ends = json.loads((SAMPLES / "ends.json").read_text())
-    with served(model_file(tmp_path), precision="float32") as model:
+    with served(model_file(tmp_path)) as model:
         run = defended(model, checkpoint=shutil.copy(SAMPLES / "defend.checkpoint", tmp_path))
         assert model.spent == run.evaluations - run.history[5].evaluations
         assert [run.evaluations, run.history[-1].held_out_loss] == pytest.approx(ends["defend"], rel=1e-4)

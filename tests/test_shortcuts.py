@@ -154,7 +154,7 @@ class Shifted:
         self.weights = seeded(lambda: {"w0": torch.randn(8, 16) / 3, "w1": torch.randn(16, 5) / 4})
         self.x, self.y = seeded(lambda: torch.randn(32, 8), 1), torch.arange(32) % 5
         text = """g (float[N, 8] x) => (float[N, 5] y) {
-            h = MatMul(x, w0) up = Add(h, shift) back = Sub(up, shift) r = Relu(back) y = MatMul(r, w1) }"""
+            h = MatMul(x, w0) up = Add(h, shift) back = Sub(up, shift) r = Tanh(back) y = MatMul(r, w1) }"""
         self.file = write_graph(folder / "m.onnx", text, self.weights | {"shift": torch.tensor(shift)})
         self.by_rules, real = 0, DifferencePass.differences
 
@@ -165,7 +165,7 @@ class Shifted:
         monkeypatch.setattr(DifferencePass, "differences", counted)
 
     def error(self, found, moves):
-        exact = differences(lambda v: (v["x"] @ v["w0"]).relu() @ v["w1"], self.weights, self.x, self.y, moves)
+        exact = differences(lambda v: (v["x"] @ v["w0"]).tanh() @ v["w1"], self.weights, self.x, self.y, moves)
         return relative_error(found, exact)
 
 
@@ -191,6 +191,13 @@ def test_plain_passes_answer_only_where_they_are_exact_enough(
         found, again = (model.differences(net.x, net.y, mu=mu, per_row=True, **asked) for _ in range(2))
     assert net.error(found, moves) < 1e-3 and torch.equal(found, again)
     assert net.by_rules == 2 if subtracted else net.by_rules >= 2 * 32 * 12
+
+
+def test_central_probes_keep_the_digits_of_their_curvature(tmp_path, monkeypatch):
+    net = Shifted(tmp_path, monkeypatch)
+    with served(net.file, tunable="w*", device="cpu") as model:
+        model.differences(net.x, net.y, seeds=range(12), mu=0.05, central=True)
+    assert net.by_rules == 2 * 32 * 12
 
 
 def test_probes_too_small_for_plain_passes_are_handed_over(tmp_path, monkeypatch):

@@ -87,7 +87,7 @@ def audited(plan: Plan, offset: Tensors) -> Plan:
     if not model.may_subtract or plan.engine is not model.difference or model.prepared.trial.fixed_rows:
         return plan
     # The two sides of a central probe also give the curvature, which is far smaller than either.
-    if probes is None or isinstance(probes, WeightCoordinates) or query.central:
+    if not probes or isinstance(probes, WeightCoordinates) or query.central:
         return plan
     rows = 1 if model.prepared.survey.independent_rows else min(query.rows, _MIXED_ROWS)
     if query.evaluations < rows * (_WORTH_DIRECTIONS if isinstance(probes, WeightDirections) else _WORTH_INPUTS):

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support import relative_error, seeded, served, write_graph
 
 from zoracle.client import connect
-from zoracle.core.probes import InputBasis, InputCoordinates, InputDirections
+from zoracle.core.probes import InputBasis, InputCoordinates, InputDirections, WeightDirections
+from zoracle.core.query import Query
 from zoracle.core.signs import signs
 from zoracle.oracle import hardware, serve
 from zoracle.oracle.difference.engine import DifferencePass
@@ -191,6 +192,13 @@ def test_plain_passes_answer_only_where_they_are_exact_enough(
         found, again = (model.differences(net.x, net.y, mu=mu, per_row=True, **asked) for _ in range(2))
     assert net.error(found, moves) < 1e-3 and torch.equal(found, again)
     assert net.by_rules == 2 if subtracted else net.by_rules >= 2 * 32 * 12
+
+
+def test_no_directions_at_all_need_no_audit(tmp_path, monkeypatch):
+    net = Shifted(tmp_path, monkeypatch)
+    with served(net.file, tunable="w*", device="cpu") as model:
+        answer = model.ask(Query({"x": net.x}, net.y, want_losses=True, probes=WeightDirections([], {}), mu=0.05))
+    assert len(answer.losses) == 32 and net.by_rules == 0
 
 
 def test_central_probes_keep_the_digits_of_their_curvature(tmp_path, monkeypatch):

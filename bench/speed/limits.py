@@ -1,5 +1,6 @@
 """How soon an oracle answers, and how its time and memory grow. Each oracle is a process of its own."""
 
+import functools
 import json
 import os
 import subprocess
@@ -18,7 +19,7 @@ from .. import processes
 from ..networks import ResNet
 from .mix import standard_mix, thinned
 from .models import MODELS
-from .timing import seconds
+from .timing import least_seconds
 from .work import ByCoordinates, ByInputs, Losses, Votes, Work
 
 _ZORACLE = Path(sysconfig.get_path("scripts"), "zoracle")
@@ -52,7 +53,7 @@ class Growth:
 
 def start(device: str) -> Start:
     subject = MODELS["resnet20-batch"]
-    helped = seconds(lambda: subprocess.run([_ZORACLE, "--help"], check=True, capture_output=True))
+    (helped,) = least_seconds(lambda: subprocess.run([_ZORACLE, "--help"], check=True, capture_output=True))
     with tempfile.TemporaryDirectory() as folder:
         file = subject.file(subject.network(), Path(folder, "model.onnx"))
         cold = os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder, "CUDA_CACHE_PATH": folder}
@@ -88,9 +89,10 @@ def _mix(probes: int) -> Work:
 
 
 def _tenfold(model: RemoteModel) -> dict[str, float]:
-    def timed(work: Work, rows: int) -> float:
-        batch = MODELS["resnet20"].batch(rows, 0)
-        return seconds(lambda: work.asked(model, *batch))
+    def ratio(*sizes: tuple[Work, int]) -> float:
+        asking = (functools.partial(work.asked, model, *MODELS["resnet20"].batch(rows, 0)) for work, rows in sizes)
+        fewer, more = least_seconds(*asking)
+        return more / fewer
 
     name = model.description.inputs[0].name
     pairs: dict[str, tuple[tuple[Work, int], tuple[Work, int]]] = {
@@ -100,7 +102,7 @@ def _tenfold(model: RemoteModel) -> dict[str, float]:
         "rows of losses": ((Losses(1), 512), (Losses(1), 5120)),
         "noisy draws": ((Votes(500), 1), (Votes(5000), 1)),
     }
-    return {what: timed(*more) / timed(*fewer) for what, (fewer, more) in pairs.items()}
+    return {what: ratio(*sizes) for what, sizes in pairs.items()}
 
 
 def _sizes(address: str, size: Callable[[], int], rows: int) -> tuple[int, int]:

@@ -4,7 +4,8 @@ import copy
 import itertools
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,9 @@ from .cells import Cell
 from .mix import bandwidth_limit, standard_mix, thinned
 from .models import MODELS
 from .plain import Loop, Plain, Runtime
-from .timing import Timed, seconds
+from .timing import Timed, least_seconds, once
 from .work import ByCoordinates, ByDirections, ByInputs, Losses, Votes, Work
 
-# A baseline's time is linear in its passes, so a long one is timed on evenly spaced ones.
 _BASELINE_SECONDS, _FEWEST_PASSES = 3.0, 24
 _CHECKED = 8
 _AUDIT_SECONDS = 60
@@ -60,7 +60,19 @@ def _transfer(x: torch.Tensor) -> float:
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(text), file := Path(folder, "idle.onnx"))
         with serve(file, output_kind="logits", device="cpu") as server, connect(server.address) as model:
-            return seconds(lambda: model.predict(x))
+            return least_seconds(lambda: model.predict(x))[0]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A baseline's time is linear in its passes, so a long one is `run` on evenly spaced ones."""
+
+    run: Callable[[], object]
+    unprobed_seconds: float
+    times: float
+
+    def whole(self, seconds: float) -> float:
+        return self.unprobed_seconds + (seconds - self.unprobed_seconds) * self.times
 
 
 @dataclass(frozen=True)
@@ -76,25 +88,29 @@ class _Served:
         (x, y), other = (subject.batch(cell.rows, 2 * seed + number) for number in (1, 2))
         engine = self.hidden.difference
         self._warm_up(work, *other, compiles=cell.work == "mix")
-        if engine is not None:
-            engine.precision.carried.clear()
-        answers: list[torch.Tensor] = []
-        oracle = seconds(lambda: answers.append(work.asked(self.model, x, y)))
-        carried = engine.precision.carried if engine is not None else None
-        narrow_share = 1 - carried[torch.float32] / carried.total() if carried else 0.0
-
-        loop = share = error = loop_error = None
+        # Each tensor that can be fed costs the runtime some folding. A session for each would feed only one.
+        fed = work.in_one_tensor() if isinstance(work, ByCoordinates) else work
+        baselines = [self._baseline(self._runtime(fed), self.hidden.general.device, fed, x, y)]
         if not subject.int8:
-            loop = self._baseline(Loop(copy.deepcopy(self.net).to(device)), device, work, x, y)
-            error, loop_error = self._errors(work, answers[-1], x, y) if work.subtracts else (None, None)
+            baselines.append(self._baseline(Loop(copy.deepcopy(self.net).to(device)), device, work, x, y))
+        carried = engine.precision.carried if engine is not None else Counter()
+        carried.clear()
+        answers: list[torch.Tensor] = []
+        oracle, *sampled = least_seconds(
+            lambda: answers.append(work.asked(self.model, x, y)), *(baseline.run for baseline in baselines)
+        )
+        runtime, *loop = (baseline.whole(seconds) for baseline, seconds in zip(baselines, sampled, strict=True))
+        timed = Timed(cell.name, work.count, oracle, loop[0] if loop else None, runtime)
+        if carried:
+            timed = replace(timed, narrow_share=1 - carried[torch.float32] / carried.total())
+        if loop and work.subtracts:
+            error, loop_error = self._errors(work, answers[-1], x, y)
+            timed = replace(timed, error=error, loop_error=loop_error)
         if cell.work == "mix" and engine is not None:
             assert isinstance(self.net, ResNet) and isinstance(work, ByCoordinates)
             limit = bandwidth_limit(self.net, work.coordinates, cell.rows, engine.precision.narrow, device)
-            share = work.count / oracle / limit
-        # Each tensor that can be fed costs the runtime some folding. A session for each would feed only one.
-        fed = work.in_one_tensor() if isinstance(work, ByCoordinates) else work
-        runtime = self._baseline(self._runtime(fed), self.hidden.general.device, fed, x, y)
-        return Timed(cell.name, work.count, oracle, loop, runtime, 0.0, error, loop_error, narrow_share, share)
+            timed = replace(timed, bandwidth_share=work.count / oracle / limit)
+        return timed
 
     def _warm_up(self, work: Work, x: torch.Tensor, y: torch.Tensor, compiles: bool) -> None:
         """Until kernels are compiled and 16 bits audited. Without either, a few passes are enough."""
@@ -136,20 +152,19 @@ class _Served:
         graph = ir.serde.serialize_model(self.hidden.prepared.runtime) if rewritten else onnx.load(self.file)
         return Runtime(graph, fed, device)
 
-    def _baseline(self, plain: Plain, device: torch.device, work: Work, x: torch.Tensor, y: torch.Tensor) -> float:
-        def run(some: Work) -> float:
+    def _baseline(self, plain: Plain, device: torch.device, work: Work, x: torch.Tensor, y: torch.Tensor) -> _Sample:
+        def running(count: int) -> Callable[[], object]:
             """On the oracle's own thread, so that both have its settings of malloc and TF32."""
-            passes = torch.no_grad()(lambda: some.passes(plain, x.to(device), y.to(device)))
-            return seconds(lambda: self.hardware.compute(passes))
+            some = work.some(count)
+            return lambda: self.hardware.compute(
+                torch.no_grad()(lambda: some.passes(plain, x.to(device), y.to(device)))
+            )
 
-        fewest = min(work.count, _FEWEST_PASSES)
-        took = run(work.some(fewest))
-        count = min(work.count, max(fewest, int(fewest * _BASELINE_SECONDS / took)))
-        took = run(work.some(count))
-        if count == work.count:
-            return took
-        once = run(work.some(0))
-        return once + (took - once) * work.count / count
+        few = min(work.count, 2)
+        each = min(once(running(few)) for _ in range(2)) / (few + 1)
+        count = min(work.count, max(_FEWEST_PASSES, int(_BASELINE_SECONDS / each)))
+        fixed = min(once(running(0)) for _ in range(3)) if count < work.count else 0.0
+        return _Sample(running(count), fixed, work.count / count)
 
     def _errors(self, work: Work, found: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> tuple[float, float]:
         """The oracle's and the loop's, on a few of the probes."""

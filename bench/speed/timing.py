@@ -1,11 +1,11 @@
 """A cell's figures, and how long something takes."""
 
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_ENOUGH_SECONDS, _MOST_RUNS = 1.5, 9
+# Each way runs three times, unless it is very long; and a short one, more often.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS, _LONG_SECONDS = 3, 9, 2.5, 25
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,17 @@ class Timed:
         return min(seconds for seconds in (self.loop, self.runtime) if seconds is not None) / self.oracle
 
 
-def seconds(work: Callable[[], object]) -> float:
-    """The median of as many runs as fit in a moment."""
-    runs: list[float] = []
-    while sum(runs) < _ENOUGH_SECONDS and len(runs) < _MOST_RUNS:
-        began = time.perf_counter()
-        work()
-        runs.append(time.perf_counter() - began)
-    return statistics.median(runs)
+def once(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def least_seconds(*ways: Callable[[], object]) -> list[float]:
+    """The best time of each. They take turns, so that a machine whose speed drifts treats them alike."""
+    runs: list[list[float]] = [[] for _ in ways]
+    for round_number in range(_MOST_ROUNDS):
+        for way, own in zip(ways, runs, strict=True):
+            if sum(own) < (_LONG_SECONDS if round_number < _FEWEST_ROUNDS else _ENOUGH_SECONDS):
+                own.append(once(way))
+    return [min(own) for own in runs]

@@ -50,15 +50,8 @@ class Kernels:
         pins = tuple(change.pins for change in changes)
         index = {source: index[source] for source in sorted({source for some in pins for _, source in some})}
         form = (segment.wiring, segment.entering, segment.leaving, *((n.op, base.attrs[n]) for n in segment.nodes))
-        # The compiler treats a stack of one apart.
-        key = (
-            form,
-            pins,
-            len(ds[0]) == 1,
-            carry,
-            *((x.shape, x.stride(), x.dtype) for x in xs),
-            *(d.dtype for d in ds),
-        )
+        layouts = *((x.shape, x.stride(), x.dtype) for x in xs), *(d.dtype for d in ds)
+        key = form, pins, carry, layouts, len(ds[0]) == 1  # the compiler treats a stack of one apart
         if (kernel := self._kernels.get(key)) is None:
             kernel = self._kernels[key] = Kernel(segment, base, pins, carry)
             if len(self._kernels) > _MOST_KERNELS:
@@ -95,6 +88,5 @@ class Kernels:
 
 def _plainly(x: Tensor) -> Tensor:
     """The same memory. The compiler would start again for each thing that it is a view of, and each unused stride."""
-    return x.as_strided(
-        x.shape, [step if size > 1 else 1 for size, step in zip(x.shape, x.stride(), strict=True)]
-    ).detach()
+    strides = [step if size > 1 else 1 for size, step in zip(x.shape, x.stride(), strict=True)]
+    return x.as_strided(x.shape, strides).detach()

@@ -108,8 +108,8 @@ def log_softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:
 
 
 def average(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Over a batch of images, compiled code is faster if it goes down each image first."""
-    return (x.mean(axes[1], True) if len(axes) > 2 and torch.compiler.is_compiling() else x).mean(axes, True)
+    """Over a batch of images, compiled code is faster if it goes along each line first, in the order of memory."""
+    return (x.mean(axes[-1], True) if len(axes) > 2 and torch.compiler.is_compiling() else x).mean(axes, True)
 
 
 def standardize(z: Tensor, spread: Tensor, d: Tensor, mu: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
@@ -117,7 +117,7 @@ def standardize(z: Tensor, spread: Tensor, d: Tensor, mu: Tensor, axes: tuple[in
     d_mean = average(d, axes)
     d_variance = 2 * spread * average(torch.addcmul(z, d, mu / (2 * spread)).mul_(d), axes) - mu * d_mean.square()
     probed_spread = (spread.square() + mu * d_variance).clamp(min=epsilon).sqrt()
-    # Stacked, the compiler works these out once. Otherwise it would repeat the root and the divisions for each value.
-    terms = torch.stack([-d_mean, -d_variance / (spread + probed_spread), 1 / probed_spread])
-    shift, slope, gain = terms.unbind()
+    terms = -d_mean, -d_variance / (spread + probed_spread), 1 / probed_spread
+    # Stacked, the compiler works these out once, and not for each value. Flat, they are not interleaved in memory.
+    shift, slope, gain = torch.stack([term.flatten() for term in terms]).view(3, *spread.shape).unbind()
     return torch.addcmul(d, z, slope).add_(shift).mul_(gain)

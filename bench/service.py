@@ -27,6 +27,7 @@ from ..protos.errors import InvalidArgument
 from . import processes
 from .networks import ResNet, digits_cnn
 from .speed import standard_mix, thinned
+from .speed.timing import once
 
 _ROW = (1, 8, 8)
 # Contenders take turns, so that a noisy minute falls on all of them.
@@ -94,7 +95,7 @@ def latency(calls: int = 3000, mlserver: Path | None = None, runtime: Path | Non
             contenders["mlserver_by_stub"] = _inference(stack.enter_context(Security("").channel(other)), file, name, x)
         seconds: dict[str, list[float]] = {contender: [] for contender in contenders}
         for number, (contender, call) in itertools.product(range(1 + _ROUNDS), contenders.items()):
-            taken = [_timed(call) for _ in range(max(1, calls // _ROUNDS))]
+            taken = [once(call) for _ in range(max(1, calls // _ROUNDS))]
             seconds[contender] += taken if number else []  # the first round warms up
     return {
         contender: Timing(1e3 * statistics.median(s), 1e3 * statistics.quantiles(s, n=100)[-1], len(s) / sum(s))
@@ -119,7 +120,7 @@ def scaling(replicas: int = 2, rows: int = 32, probes: int = 600, rounds: int = 
         models = [stack.enter_context(connect(",".join(some), key=key)) for some in (addresses[:1], addresses)]
         steps = [lambda model=model: model.differences(x, y, coordinates=mix) for model in models]
         began, others = time.monotonic(), _others_seconds()
-        seconds = [[*map(_timed, steps)] for _ in range(1 + rounds)][1:]
+        seconds = [[*map(once, steps)] for _ in range(1 + rounds)][1:]
         load = max(0, _others_seconds() - others) / (time.monotonic() - began)
     count = sum(map(len, mix.values()))
     one, every = (count / statistics.median(column) for column in zip(*seconds, strict=True))
@@ -202,9 +203,3 @@ def _others_seconds() -> float:
     """The processor time of all but this process and its servers."""
     own, total = psutil.Process(), psutil.cpu_times()
     return total.user + total.system + total.nice - sum(sum(p.cpu_times()[:2]) for p in (own, *own.children()))
-
-
-def _timed(call: Callable[[], Any]) -> float:
-    began = time.perf_counter()
-    call()
-    return time.perf_counter() - began

@@ -59,7 +59,7 @@ def runtime_session(source: bytes | Path, options: Any, device: torch.device) ->
 
 
 def callers_session(source: bytes | Path, device: torch.device, threads: int | None = None) -> Any:
-    """For a small network beside torch: it is quiet, and its threads rest between runs."""
+    """For a whole network beside torch: it is quiet, and has as many threads."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

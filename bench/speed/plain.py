@@ -5,11 +5,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 import onnx
-import onnxruntime as ort
 import torch
 from torch import nn
 
-from ...core.runtime import runtime_session
+from ...core.runtime import callers_session
 from ...oracle.loading.session import bind
 from ..networks import ResNet
 
@@ -54,7 +53,7 @@ class Loop:
 
 
 class Runtime:
-    """One session, opened as the oracle opens its own, and one run a pass. Only the `fed` weights can change."""
+    """One session that takes turns with torch, and one run a pass. Only the `fed` weights can change."""
 
     def __init__(self, model: onnx.ModelProto, fed: Collection[str], device: torch.device) -> None:
         tensors, self._input = {tensor.name: tensor for tensor in model.graph.initializer}, model.graph.input[0].name
@@ -63,9 +62,7 @@ class Runtime:
             model.graph.input.append(
                 onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, tensors[name].dims)
             )
-        options = ort.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-        self._session, self._device = runtime_session(model.SerializeToString(), options, device), device
+        self._session, self._device = callers_session(model.SerializeToString(), device), device
         self._binding = self._session.io_binding()
         for name, weight in self.weights.items():
             bind(self._binding, name, weight)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ..client import RemoteModel
     from ..core.description import Description
     from ..core.private_query import PrivateBudget, PrivateDescription
-    from ..oracle.hosting.check import ModelReport
+    from ..oracle.server.check import ModelReport
 
 _LISTED = 12
 

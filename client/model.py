@@ -103,11 +103,13 @@ class RemoteModel:
         central: bool = False,
         per_row: bool = False,
         loss: str = "",
+        tolerance: float = 0.0,
     ) -> Any:
         """loss(w + μu) − loss(w), or with `central` loss(w + μu) − loss(w − μu): [probes], or [probes, rows].
 
         Give one of: flat `coordinates` by tensor, for a result by tensor; `seeds`, for ±1 directions through all
-        tunable tensors; or any `probes` of `zoracle.core.probes`, those of inputs among them.
+        tunable tensors; or any `probes` of `zoracle.core.probes`, those of inputs among them. `tolerance` is the
+        relative error that you can bear, from 0.001 to 0.5; by default it is what the oracle's precision promises.
         """
         if sum(given is not None for given in (coordinates, seeds, probes)) != 1:
             raise InvalidArgument("give exactly one of coordinates, seeds and probes")
@@ -116,7 +118,7 @@ class RemoteModel:
         elif seeds is not None:
             seeds = [seed.item() if isinstance(seed, np.generic | torch.Tensor) else seed for seed in seeds]
             probes = WeightDirections(seeds, dict.fromkeys(self.description.tunable, 1.0))
-        query = self._query(x, y, loss, probes=probes, mu=mu, central=central, per_row=per_row)
+        query = self._query(x, y, loss, probes=probes, mu=mu, central=central, per_row=per_row, tolerance=tolerance)
         result = self.ask(query).across()
         result = result if per_row else result[:, 0]
         return probes.by_tensor(result) if isinstance(probes, WeightCoordinates) else result

@@ -43,6 +43,8 @@ class Query:
     central: bool = False
     per_row: bool = False
     noise: Noise | None = None
+    tolerance: float = 0.0
+    curvature: bool = False
     label_draws: int = 1
 
     @property
@@ -81,6 +83,8 @@ class Query:
             central=self.central,
             per_row=self.per_row,
             noise=None if self.noise is None else _noise_to_proto(self.noise),
+            tolerance=self.tolerance,
+            curvature=self.curvature,
         )
         if self.probes is not None:
             request.MergeFrom(_probes_to_proto(self.probes))
@@ -101,6 +105,8 @@ class Query:
             central=request.central,
             per_row=request.per_row,
             noise=_noise_from_proto(request.noise) if request.HasField("noise") else None,
+            tolerance=request.tolerance,
+            curvature=request.curvature,
         )
 
 

@@ -1,11 +1,11 @@
 """Serving: a hidden ONNX model that answers loss queries under a budget."""
 
 from .apply import apply
-from .hosting.check import Report, check
-from .hosting.network import SERVER_OPTIONS
-from .hosting.oracle import Oracle, add_oracle
-from .hosting.server import Server, serve
 from .private.owner import bring_teachers, create_data_set, open_data_set, share_data_set
+from .server.check import Report, check
+from .server.network import SERVER_OPTIONS
+from .server.oracle import Oracle, add_oracle
+from .server.server import Server, serve
 
 __all__ = [
     "SERVER_OPTIONS",

@@ -19,12 +19,12 @@ from .difference import DifferenceEngine, Unsupported
 from .difference.program import translate
 from .general import GeneralEngine
 from .hardware import Hardware
-from .holding import Held
 from .loading import tunable
 from .loading.prepare import Prepared, prepare
 from .loading.session import CPU
-from .offsets import OffsetCache
 from .owner_losses import offered_losses
+from .queries.offset_cache import OffsetCache
+from .queries.pass_cache import PassCache
 from .settings import ModelSettings
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Model:
     difference: DifferenceEngine | None
     may_subtract: bool
     offsets: OffsetCache
-    held: Held
+    held: PassCache
     notes: tuple[str, ...]
     real_names: Mapping[str, str]
     mounts: Mapping[str, mounting.Mount]
@@ -131,7 +131,7 @@ def load(name: str, settings: ModelSettings) -> Model:
     )
     description = _smoothed(description, settings)
     probing = (difference or general).hardware
-    offsets, held = OffsetCache(description, probing), Held(probing.for_passes)
+    offsets, held = OffsetCache(description, probing), PassCache(probing.for_passes)
     real_names = mounting.real_names(settings.aliases)
     # In 16 bits, the difference path's products are faster than a plain pass's.
     may_subtract = settings.path == settings.precision == "auto" and hardware.fast_dtype == torch.float32

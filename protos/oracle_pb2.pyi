@@ -210,7 +210,7 @@ class Noise(_message.Message):
     def __init__(self, input: _Optional[str] = ..., sigma: _Optional[float] = ..., seeds: _Optional[_Union[Tensor, _Mapping]] = ..., first_draw: _Optional[int] = ..., draws: _Optional[int] = ...) -> None: ...
 
 class QueryRequest(_message.Message):
-    __slots__ = ("fragment", "model", "version", "request_id", "inputs", "targets", "loss", "offset", "want_labels", "want_losses", "want_outputs", "weight_coordinates", "weight_directions", "input_probes", "mu", "central", "per_row", "evaluations_to_follow", "noise")
+    __slots__ = ("fragment", "model", "version", "request_id", "inputs", "targets", "loss", "offset", "want_labels", "want_losses", "want_outputs", "weight_coordinates", "weight_directions", "input_probes", "mu", "central", "per_row", "evaluations_to_follow", "noise", "tolerance", "curvature")
     FRAGMENT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -230,6 +230,8 @@ class QueryRequest(_message.Message):
     PER_ROW_FIELD_NUMBER: _ClassVar[int]
     EVALUATIONS_TO_FOLLOW_FIELD_NUMBER: _ClassVar[int]
     NOISE_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    CURVATURE_FIELD_NUMBER: _ClassVar[int]
     fragment: bytes
     model: str
     version: str
@@ -249,7 +251,9 @@ class QueryRequest(_message.Message):
     per_row: bool
     evaluations_to_follow: int
     noise: Noise
-    def __init__(self, fragment: _Optional[bytes] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., loss: _Optional[str] = ..., offset: _Optional[_Union[Offset, _Mapping]] = ..., want_labels: _Optional[bool] = ..., want_losses: _Optional[bool] = ..., want_outputs: _Optional[bool] = ..., weight_coordinates: _Optional[_Union[WeightCoordinates, _Mapping]] = ..., weight_directions: _Optional[_Union[WeightDirections, _Mapping]] = ..., input_probes: _Optional[_Union[InputProbes, _Mapping]] = ..., mu: _Optional[float] = ..., central: _Optional[bool] = ..., per_row: _Optional[bool] = ..., evaluations_to_follow: _Optional[int] = ..., noise: _Optional[_Union[Noise, _Mapping]] = ...) -> None: ...
+    tolerance: float
+    curvature: bool
+    def __init__(self, fragment: _Optional[bytes] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., loss: _Optional[str] = ..., offset: _Optional[_Union[Offset, _Mapping]] = ..., want_labels: _Optional[bool] = ..., want_losses: _Optional[bool] = ..., want_outputs: _Optional[bool] = ..., weight_coordinates: _Optional[_Union[WeightCoordinates, _Mapping]] = ..., weight_directions: _Optional[_Union[WeightDirections, _Mapping]] = ..., input_probes: _Optional[_Union[InputProbes, _Mapping]] = ..., mu: _Optional[float] = ..., central: _Optional[bool] = ..., per_row: _Optional[bool] = ..., evaluations_to_follow: _Optional[int] = ..., noise: _Optional[_Union[Noise, _Mapping]] = ..., tolerance: _Optional[float] = ..., curvature: _Optional[bool] = ...) -> None: ...
 
 class QueryReply(_message.Message):
     __slots__ = ("charged", "first_row", "first_probe", "labels", "losses", "outputs", "differences", "votes")

@@ -141,7 +141,7 @@ def test_a_failure_halfway_is_charged_for_what_was_answered(secret_file):
     inputs = named({"ids": ids, "x": np.ones((len(ids), 5), np.float32)})
     with serve(secret_file, **HIDDEN) as server, raw(server.address) as stub:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("zoracle.oracle.turns._TURN_SECONDS", 0)
+            patch.setattr("zoracle.oracle.server.scheduler._TURN_SECONDS", 0)
             replies, reason, _ = ask(stub, pb.QueryRequest(inputs=inputs, want_labels=True))
         answered = sum(reply.labels.shape[0] for reply in replies if reply.HasField("labels"))
         assert reason == "MODEL_FAILED" and 0 < answered == sum(reply.charged for reply in replies) == server.spent

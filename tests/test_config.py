@@ -17,8 +17,9 @@ from zoracle.core.front_end import FrontEnd
 from zoracle.core.offset import Offset
 from zoracle.core.probes import InputCoordinates, WeightDirections
 from zoracle.core.signs import signs
-from zoracle.oracle import apply, check, planning, serve
+from zoracle.oracle import apply, check, serve
 from zoracle.oracle.ledger import PERMISSIONS, Keys
+from zoracle.oracle.server import service
 from zoracle.protos import errors
 
 
@@ -180,7 +181,7 @@ def test_a_plugin_is_refused_by_a_model_that_it_was_not_made_for(net_file, model
 def test_reload_swaps_a_model_without_dropping_calls_or_resetting_budgets(net_file, net, batch, tmp_path, monkeypatch):
     file, newer, answers = shutil.copy(net_file, tmp_path / "m.onnx"), small_cnn(seed=1), []
     settings = {"budget": 1000, "models": {"m": {"file": file}, "same": {"file": net_file}}}
-    entered, release, real = threading.Event(), threading.Event(), planning.plan
+    entered, release, real = threading.Event(), threading.Event(), service.plan
 
     def held(*arguments):
         entered.set()
@@ -188,7 +189,7 @@ def test_reload_swaps_a_model_without_dropping_calls_or_resetting_budgets(net_fi
         return real(*arguments)
 
     with serve(write_config(tmp_path / "oracle.toml", settings)) as server, connect(server.address, model="m") as old:
-        monkeypatch.setattr(planning, "plan", held)
+        monkeypatch.setattr(service, "plan", held)
         (running := threading.Thread(target=lambda: answers.append(old.loss(*batch)))).start()
         wait_until(entered.is_set)
         export(newer, batch[0], file)

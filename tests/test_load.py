@@ -17,11 +17,13 @@ from zoracle.client import connect
 from zoracle.core.offset import Offset
 from zoracle.core.probes import WeightCoordinates, WeightDirections
 from zoracle.core.query import Query
-from zoracle.oracle import planning, serve, voting
+from zoracle.oracle import serve
 from zoracle.oracle.difference import kernels
 from zoracle.oracle.hardware import Hardware
 from zoracle.oracle.ledger import PERMISSIONS, Keys
-from zoracle.oracle.turns import Queue
+from zoracle.oracle.queries import plan as planning
+from zoracle.oracle.queries import votes as voting
+from zoracle.oracle.server.scheduler import Queue
 from zoracle.protos import errors
 
 
@@ -112,7 +114,7 @@ def test_the_queue_bounds_the_bytes_of_each_caller_and_of_all():
 
 
 def test_a_silent_query_sends_heartbeats_which_the_client_ignores(net_file, batch, stacks, monkeypatch):
-    monkeypatch.setattr("zoracle.oracle.replies._HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr("zoracle.oracle.server.streaming._HEARTBEAT_SECONDS", 0)
     monkeypatch.setattr(Hardware, "rows", lambda *_: 6)
     with serve(net_file, tunable="*") as server, raw(server.address) as stub, connect(server.address) as model:
         replies, reason, _ = ask(stub, request(stub, *batch, coordinates={"0.bias": range(4)}))

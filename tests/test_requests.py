@@ -153,7 +153,7 @@ def test_offsets_recover_from_a_cache_miss_unnoticed(net_file, batch):
 
 
 def test_the_limit_on_expanding_steps_holds_and_the_client_works_round_it(net_file, model, batch, monkeypatch):
-    monkeypatch.setattr("zoracle.oracle.offsets._VALUES_A_TURN", 1)  # a step a piece
+    monkeypatch.setattr("zoracle.oracle.queries.offset_cache._VALUES_A_TURN", 1)  # a step a piece
     expected = model.at(stepped(50).expanded(model.description)).loss(*batch)
     torch.testing.assert_close(model.at(stepped(50)).loss(*batch), expected)
     with serve(net_file, tunable="*", limits={"step_values": 10 * 6 * 4096}) as server, raw(server.address) as stub:

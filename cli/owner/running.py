@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from ...oracle import Server
-    from ...oracle.hosting.check import ModelReport
     from ...oracle.private.catalog import PrivateReport
+    from ...oracle.server.check import ModelReport
 
 Level = Literal["debug", "info", "warning", "error"]
 RELOAD: int | None = getattr(signal, "SIGHUP", None)  # Windows has none
@@ -39,9 +39,9 @@ def run(
     signals = caught(RELOAD)  # else one that came during loading would end the process
 
     from ... import oracle
-    from ...oracle.hosting.check import model_report
-    from ...oracle.hosting.monitoring import note
     from ...oracle.private.catalog import private_report
+    from ...oracle.server.check import model_report
+    from ...oracle.server.monitoring import note
 
     start_log(level)
     with oracle.serve(source, **settings) as server:
@@ -62,7 +62,7 @@ def run(
 
 
 def start_log(level: Level) -> None:
-    from ...oracle.hosting.monitoring import JsonLines, log
+    from ...oracle.server.monitoring import JsonLines, log
 
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines())
@@ -87,7 +87,7 @@ def next_signal(signals: "queue.SimpleQueue[int]") -> int | None:
 
 
 def _reload(server: "Server") -> None:
-    from ...oracle.hosting.monitoring import note
+    from ...oracle.server.monitoring import note
     from ...protos.errors import ZoracleError
 
     try:

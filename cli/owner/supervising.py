@@ -23,7 +23,7 @@ def run(source: Path, settings: dict[str, Any], level: Level, ready: Callable[[S
     """If one process dies, all stop, with an error: restarting is for systemd or Kubernetes."""
     signals = running.caught(running.RELOAD)
 
-    from ...oracle.hosting.monitoring import note
+    from ...oracle.server.monitoring import note
     from ...oracle.settings import read_settings
 
     running.start_log(level)

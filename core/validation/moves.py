@@ -34,6 +34,7 @@ from ..smoothable import noisy_input
 from .tensors import finite_floats, first_set, require_known
 
 MU_RANGE = (1e-12, 1e6)
+TOLERANCE_RANGE = (1e-3, 0.5)
 MAX_RANK = 256
 
 
@@ -56,6 +57,11 @@ def checked_probes(probes: Probes, query: Query, model: Description) -> Probes:
     if not MU_RANGE[0] <= query.mu <= MU_RANGE[1]:
         error = InvalidArgument if math.isfinite(query.mu) else NotFinite
         raise error(f"mu is {query.mu}; it must lie from {MU_RANGE[0]:g} to {MU_RANGE[1]:g}")
+    if query.tolerance and not TOLERANCE_RANGE[0] <= query.tolerance <= TOLERANCE_RANGE[1]:
+        error = InvalidArgument if math.isfinite(query.tolerance) else NotFinite
+        raise error(f"tolerance is {query.tolerance}; it must lie from {TOLERANCE_RANGE[0]} to {TOLERANCE_RANGE[1]}")
+    if query.curvature and not query.central:
+        raise InvalidArgument("a curvature is read from both sides of a probe; ask for central probes as well")
     match probes:
         case WeightCoordinates(indices):
             _require_gentle(query.mu, model)

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..core import losses
-from ..core.offset import with_scales
-from ..core.probes import InputDirections, InputProbes, Probes, WeightCoordinates, WeightDirections
-from ..core.query import Answer, Query
-from ..protos.errors import TooLarge, WrongShape
+from ...core import losses
+from ...core.offset import with_scales
+from ...core.probes import InputDirections, InputProbes, Probes, WeightCoordinates, WeightDirections
+from ...core.query import Answer, Query
+from ...protos.errors import TooLarge, WrongShape
+from ..difference import DifferenceEngine
+from ..engine import Group, Pass, Scorer, Stack, Tensors, evenly, groups
+from ..general import GeneralEngine
+from ..model import Model
+from ..mounting import FrontedPass, Mount
 from . import subtracting
-from .difference import DifferenceEngine
-from .engine import Group, Pass, Scorer, Stack, Tensors, evenly, groups
-from .general import GeneralEngine
-from .model import Model
-from .mounting import FrontedPass, Mount
 
 _MOST_ROWS = 16_384
 # An audit runs on one row, or on a few where rows mix. For each, it takes so many evaluations to win its cost back.

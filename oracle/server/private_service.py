@@ -11,11 +11,11 @@ from ...core.privacy import cost_of
 from ...core.private_query import PrivateQuery, checked_private
 from ...protos import codec, errors, oracle_pb2
 from ...protos import private_pb2 as pb
-from ..hosting.access import chosen
-from ..hosting.guard import Call, Guard
-from ..hosting.service import Messages, on, require_bytes, require_request_id
 from ..ledger import Caller, DataSets, Ledger, Order, Purchase
-from .ensemble import Ensemble
+from ..private.ensemble import Ensemble
+from .access import chosen
+from .guard import Call, Guard
+from .service import Messages, on, require_bytes, require_request_id
 
 NAME = pb.DESCRIPTOR.services_by_name["PrivateOracle"].full_name
 

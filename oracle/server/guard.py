@@ -13,8 +13,8 @@ from ...protos import errors
 from ..ledger import Caller, Keys
 from ..ledger.tables import ANYONE
 from ..settings import OracleSettings
-from ..turns import Queue
 from .monitoring import Metrics, note
+from .scheduler import Queue
 
 
 @dataclass

@@ -6,9 +6,9 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from ..core.query import Answer
-from ..protos.errors import Busy
-from .hardware import Hardware
+from ...core.query import Answer
+from ...protos.errors import Busy
+from ..hardware import Hardware
 
 # Long enough that a small query needs one turn, and short enough that it hardly waits for another's.
 _TURN_SECONDS = 0.02
@@ -58,7 +58,7 @@ class Queue:
                     del self._calls[caller], self._bytes[caller]
 
 
-class Turns:
+class Scheduler:
     """Callers compute in rotation, however many calls each has open."""
 
     def __init__(self) -> None:

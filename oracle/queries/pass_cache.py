@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Held:
+class PassCache:
     """Whatever was used longest ago is dropped to make room, and is made again if its query comes back to it.
 
     Nobody waits for room, so a caller who stops reading holds up no other.

@@ -16,9 +16,8 @@ from ...core.storage import PathLike
 from ...protos.addresses import host_and_port
 from ...protos.errors import BadModel, InvalidArgument, LedgerDown
 from ..model import Model
-from ..private import service as private_service
 from ..settings import read_settings
-from . import network, service
+from . import network, private_service, service
 from .monitoring import note
 from .oracle import Oracle
 

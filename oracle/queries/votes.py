@@ -6,21 +6,21 @@ from dataclasses import replace
 
 import torch
 
-from ..core.noise import Noise, predicted, tally
-from ..core.query import Answer, Query
-from . import answering
-from .engine import Tensors
-from .planning import Plan
+from ...core.noise import Noise, predicted, tally
+from ...core.query import Answer, Query
+from ..engine import Tensors
+from . import execute
+from .plan import Plan
 
 # A model that takes one row at a time would otherwise draw its noise, and reply, a row at a time.
 _LEAST_ROWS, _LEAST_VALUES = 256, 1 << 20
 
 
 def answer(plan: Plan, offset: Tensors) -> Iterator[Answer]:
-    """As `answering.answer`, for any query."""
+    """As `execute.answer`, for any query."""
     if plan.query.noise is not None:
         return _votes(plan, plan.query.noise, offset)
-    return _smoothed(plan, offset) if plan.query.label_draws > 1 else answering.answer(plan, offset)
+    return _smoothed(plan, offset) if plan.query.label_draws > 1 else execute.answer(plan, offset)
 
 
 def _votes(plan: Plan, noise: Noise, offset: Tensors) -> Iterator[Answer]:
@@ -28,7 +28,7 @@ def _votes(plan: Plan, noise: Noise, offset: Tensors) -> Iterator[Answer]:
     size = sum(x[0].numel() for x in inputs.values())
     for tile in noise.tiles(inputs, max(plan.chunk, min(_LEAST_ROWS, _LEAST_VALUES // size))):
         labels: list[torch.Tensor] = []
-        for block in answering.answer(replace(plan, query=Query(tile.inputs, want_labels=True)), offset):
+        for block in execute.answer(replace(plan, query=Query(tile.inputs, want_labels=True)), offset):
             if labels:
                 yield Answer()
             labels += [] if block.labels is None else [block.labels]

@@ -16,11 +16,11 @@ from ...protos.errors import BadModel
 from ..ledger import Database, Keys, Ledger
 from ..model import Model
 from ..private.ensemble import Ensemble
-from ..private.service import PrivateService
 from ..settings import OracleSettings, read_settings
 from .catalog import load_all
 from .guard import Guard
 from .monitoring import note
+from .private_service import PrivateService
 from .service import Service
 
 # For the calls that are being refused while the queue is full.

@@ -12,10 +12,10 @@ from collections.abc import Callable
 
 import torch
 
-from ..core.probes import Probes
-from ..core.signs import signs
-from .difference.precision import TOLERANCE
-from .engine import Engine, Group, Pass, Scorer, Stack, Tensors, stacks
+from ...core.probes import Probes
+from ...core.signs import signs
+from ..difference.precision import TOLERANCE
+from ..engine import Engine, Group, Pass, Scorer, Stack, Tensors, stacks
 
 # The rounding is an estimate, so less error is allowed than is promised.
 _ALLOWED = TOLERANCE[torch.float32] / 3

@@ -15,15 +15,17 @@ from ...core.query import Answer, Query
 from ...core.validation import checked, is_quick, require_within_limits
 from ...protos import codec, errors
 from ...protos import oracle_pb2 as pb
-from .. import planning, replies, voting
 from ..ledger import Caller, Charge, Ledger, Order
 from ..model import Model
-from ..offsets import Expansion
+from ..queries import votes
+from ..queries.offset_cache import Expansion
+from ..queries.plan import Plan, plan
 from ..settings import OracleSettings
-from ..turns import Turns
+from . import streaming
 from .access import View, view
 from .guard import Call, Guard
 from .monitoring import note
+from .scheduler import Scheduler
 
 NAME = pb.DESCRIPTOR.services_by_name["Oracle"].full_name
 _ID_CHARACTERS = 200
@@ -37,17 +39,17 @@ class Service:
 
     def __init__(self, models: Mapping[str, Model], settings: OracleSettings, ledger: Ledger, guard: Guard) -> None:
         self.models, self.ledger, self.private = models, ledger, tuple(settings.private)
-        self._guard, self._replicas, self._turns = guard, settings.replicas, Turns()
+        self._guard, self._replicas, self._scheduler = guard, settings.replicas, Scheduler()
         self._queue_bytes = settings.queue_bytes
 
     def handler(self, threads: ThreadPoolExecutor) -> grpc.GenericRpcHandler:
         """Every request is taken as a stream of bytes: gRPC would read and parse a unary one before its key is seen."""
-        unary, streaming = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        unary, streamed = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Describe": unary(on(threads, self._describe), None, pb.Description.SerializeToString),
             "GetBudget": unary(on(threads, self._budget), None, pb.Budget.SerializeToString),
-            "GetWeights": streaming(on(threads, self._weights), None, pb.WeightsReply.SerializeToString),
-            "Query": streaming(on(threads, self._query), None, pb.QueryReply.SerializeToString),
+            "GetWeights": streamed(on(threads, self._weights), None, pb.WeightsReply.SerializeToString),
+            "Query": streamed(on(threads, self._query), None, pb.QueryReply.SerializeToString),
             "QuickQuery": unary(on(threads, self._quick_query), None, pb.QueryReplies.SerializeToString),
         }
         return grpc.method_handlers_generic_handler(NAME, methods)
@@ -97,15 +99,15 @@ class Service:
         seen, query, order = self._read(messages, call, caller)
         if not streams and not is_quick(query, seen.description):
             raise errors.TooLarge("the answer may not fit in one message; use Query")
-        plan = planning.plan(seen.model, query, seen.mount)
-        work = _work(plan, seen.model.offsets.find(query.offset, caller.key))
+        planned = plan(seen.model, query, seen.mount)
+        work = _work(planned, seen.model.offsets.find(query.offset, caller.key))
         ledger = self.ledger
         charge = ledger.charge(order)
         call.charged, answered = charge.evaluations, 0
         try:
             yield pb.QueryReply(charged=charge.evaluations)
-            for block in replies.messages(
-                self._turns.shared(work, call.who, plan.engine.hardware, call.context.is_active)
+            for block in streaming.messages(
+                self._scheduler.shared(work, call.who, planned.engine.hardware, call.context.is_active)
             ):
                 answered += _evaluations(block, query) if streams else 0
                 yield block.to_proto()
@@ -162,7 +164,8 @@ def on(threads: ThreadPoolExecutor, method: Callable[..., Any]) -> Callable[...,
 
 def _receipt(request: pb.QueryRequest, query: Query, seen: View, caller: Caller) -> bytes:
     """What a repeat must match: the key, the id and the content, with the offset the same however it was sent."""
-    request.ClearField("offset")
+    for field in ("offset", "tolerance", "curvature"):  # the price is the same at any precision
+        request.ClearField(field)
     request.model, request.version, request.evaluations_to_follow = seen.description.name, seen.description.revision, 0
     receipt = hashlib.sha256(hashlib.sha256(caller.key.encode()).digest() + query.offset.digest)
     receipt.update(request.SerializeToString(deterministic=True))
@@ -179,9 +182,9 @@ def require_bytes(size: int, limit: int) -> None:
         raise errors.TooLarge(f"the request is over the limit of {limit:,} bytes")
 
 
-def _work(plan: planning.Plan, expansion: Expansion) -> Iterator[Answer]:
+def _work(plan: Plan, expansion: Expansion) -> Iterator[Answer]:
     offset = yield from expansion
-    yield from voting.answer(plan, offset)
+    yield from votes.answer(plan, offset)
 
 
 def _evaluations(block: Answer, query: Query) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from ..core.query import ANSWER_FIELDS, Answer
-from ..protos.codec import MESSAGE_BYTES
+from ...core.query import ANSWER_FIELDS, Answer
+from ...protos.codec import MESSAGE_BYTES
 
 _PATIENCE_SECONDS = 0.25
 # A proxy ends a call that has been silent for a minute, and a mean has nothing to send until its last rows.

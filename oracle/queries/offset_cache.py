@@ -5,12 +5,12 @@ from collections import OrderedDict
 from collections.abc import Generator
 from dataclasses import replace
 
-from ..core.description import Description
-from ..core.offset import Offset
-from ..core.query import Answer
-from ..protos.errors import NotCached, NotFinite, TooLarge
-from .engine import Tensors
-from .hardware import Hardware
+from ...core.description import Description
+from ...core.offset import Offset
+from ...core.query import Answer
+from ...protos.errors import NotCached, NotFinite, TooLarge
+from ..engine import Tensors
+from ..hardware import Hardware
 
 Expansion = Generator[Answer, None, Tensors]
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
-from ..core.plugin import summed
-from ..core.query import Answer
-from ..protos.errors import TooLarge
-from .engine import Group, Tensors, stacks
-from .planning import Chunk, Plan, audited
+from ...core.plugin import summed
+from ...core.query import Answer
+from ...protos.errors import TooLarge
+from ..engine import Group, Tensors, stacks
+from .plan import Chunk, Plan, audited
 
 _OUT_OF_MEMORY = re.compile("out of memory|(can't|failed to) allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 

@@ -1,0 +1,1 @@
+"""A checked query's way to an engine: it is planned, and then executed."""

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..protos.errors import BadModel
+from .messages import first_line
 from .storage import PathLike, replacing
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def to_onnx(
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise BadModel(f"torch cannot export the module: {str(error.__cause__ or error).splitlines()[0]}") from error
+        raise BadModel(f"torch cannot export the module: {first_line(error.__cause__ or error)}") from error
     assert program is not None
     model = program.model
     for node in model.graph:

@@ -1,7 +1,7 @@
-"""What the two engines have in common: how they are asked, and the hardware that they share."""
+"""What the two engines have in common: how they are asked for probes."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -41,17 +41,6 @@ class Group:
 Stack = Sequence[Group]
 
 
-@dataclass(frozen=True)
-class Scorer:
-    """Turns probed outputs, [probes, rows, ...], into the differences that were asked for, [probes, rows or 1].
-
-    Scorers with equal `kind` are about equally sensitive to an error in the outputs.
-    """
-
-    differences: Callable[[torch.Tensor], torch.Tensor]
-    kind: Hashable
-
-
 class Pass(Protocol):
     """One batch, run at one offset, with whatever probes can reuse."""
 
@@ -61,20 +50,8 @@ class Pass(Protocol):
     def stack(self, group: Group) -> int:
         """The most probes in a stack that has some of this group's."""
 
-    def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
-        """Score probes of size `mu`, which may be negative."""
-
-
-class Engine(Protocol):
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def kept_per_row(self) -> int:
-        """How many values a pass keeps for probes, for each row of the size that the model was tried on."""
-
-    def run(self, inputs: Tensors, offset: Tensors, probes: Probes | None) -> Pass:
-        """The tensors are on the engine's device. `probes` are those to come."""
+    def probed(self, stack: Stack, mu: float) -> torch.Tensor:
+        """The outputs under probes of size `mu`, which may be negative: [probes, rows, ...]."""
 
 
 def groups(probes: Probes, first_row: int) -> Iterator[Group]:

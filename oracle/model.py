@@ -23,6 +23,7 @@ from .loading import tunable
 from .loading.prepare import Prepared, prepare
 from .loading.session import CPU
 from .owner_losses import offered_losses
+from .queries.chooser import Chooser
 from .queries.offset_cache import OffsetCache
 from .queries.pass_cache import PassCache
 from .settings import ModelSettings
@@ -32,9 +33,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Model:
-    """Plain losses and labels come from `general`; probes go to `difference` where there is one.
-
-    With `may_subtract`, some go to `general` all the same: see subtracting.py.
+    """Plain losses and labels come from `general`. Probes go where `chooser` sends them, if there is a `difference`.
 
     `description` is all that any caller may get. It uses aliases, which `real_names` turns into the graph's names.
     """
@@ -44,7 +43,7 @@ class Model:
     losses: Mapping[str, Loss]
     general: GeneralEngine
     difference: DifferenceEngine | None
-    may_subtract: bool
+    chooser: Chooser
     offsets: OffsetCache
     held: PassCache
     notes: tuple[str, ...]
@@ -133,10 +132,28 @@ def load(name: str, settings: ModelSettings) -> Model:
     probing = (difference or general).hardware
     offsets, held = OffsetCache(description, probing), PassCache(probing.for_passes)
     real_names = mounting.real_names(settings.aliases)
-    # In 16 bits, the difference path's products are faster than a plain pass's.
-    may_subtract = settings.path == settings.precision == "auto" and hardware.fast_dtype == torch.float32
-    engines = general, difference, may_subtract
-    return Model(description, prepared, losses, *engines, offsets, held, tuple(notes), real_names, mounts)
+    return Model(
+        description=description,
+        prepared=prepared,
+        losses=losses,
+        general=general,
+        difference=difference,
+        chooser=_chooser(prepared, hardware if difference else None, settings),
+        offsets=offsets,
+        held=held,
+        notes=tuple(notes),
+        real_names=real_names,
+        mounts=mounts,
+    )
+
+
+def _chooser(prepared: Prepared, hardware: Hardware | None, settings: ModelSettings) -> Chooser:
+    """`hardware` is that of the difference path, where there is one."""
+    narrow = torch.float32
+    if hardware is not None and not settings.deterministic:
+        narrow = hardware.fast_dtype if settings.precision == "auto" else getattr(torch, settings.precision)
+    fixed = settings.deterministic or settings.path != "auto" or settings.precision != "auto"
+    return Chooser(narrow, fixed, tuple(sorted((spec.name, tuple(spec.shape)) for spec in prepared.trial.sized)))
 
 
 def _smoothed(description: Description, settings: ModelSettings) -> Description:
@@ -172,10 +189,11 @@ def _difference_engine(
     batch = prepared.trial.batch(seed=2)
     expected = general.run({name: x.to(general.device) for name, x in batch.items()}, {}).output.cpu()
     batch = {name: x.to(hardware.device) for name, x in batch.items()}
-    carry: torch.dtype = hardware.fast_dtype if settings.precision == "auto" else getattr(torch, settings.precision)
+    # A kernel that arrives in the middle of a job rounds in its own way.
+    compile = "never" if settings.deterministic and settings.compile == "auto" else settings.compile
     try:
         program = translate(prepared.model, names, prepared.survey, hardware.device)
-        engine = DifferenceEngine(program, batch, general, hardware, carry, settings.compile)
+        engine = DifferenceEngine(program, batch, hardware, compile)
     except Unsupported:
         raise
     except Exception as error:

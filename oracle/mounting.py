@@ -11,7 +11,7 @@ import torch
 from ..core.front_end import FrontEnd, mixes_rows
 from ..core.plugin import Plugin, summed
 from ..protos.errors import BadFile, BadModel, VersionMismatch, ZoracleError
-from .engine import Group, Scorer, Stack, Tensors
+from .engine import Group, Stack, Tensors
 from .general import GeneralEngine
 from .loading import tunable
 from .loading.prepare import Prepared
@@ -125,12 +125,12 @@ class FrontedPass:
         largest = math.ceil(len(self.output) * facts.largest_per_row * facts.growth(self._inputs))
         return self._engine.hardware.stack(largest) if self._engine.stacks else 1
 
-    def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
+    def probed(self, stack: Stack, mu: float) -> torch.Tensor:
         (group,) = stack
         (name,) = group.names
         moved = self._inputs[name].add(group.vectors(name, self._inputs[name]), alpha=mu).flatten(0, 1)
         batch = {other: moved if other == name else torch.cat([x] * group.count) for other, x in self._inputs.items()}
-        return scorer.differences(self._run(batch).view(group.count, *self.output.shape))
+        return self._run(batch).view(group.count, *self.output.shape)
 
     def _run(self, inputs: Tensors) -> torch.Tensor:
         return self._engine.run(self._mount.fronted(inputs), self._offset).output

@@ -81,7 +81,14 @@ class ModelSettings(_Strict):
     path: Literal["auto", "difference", "general"] = "auto"
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     compile: Literal["auto", "always", "never"] = "auto"
+    deterministic: bool = False
     memory: Annotated[ByteSize, Field(ge=1 << 20)] | None = None
+
+    @model_validator(mode="after")
+    def _deterministic_is_float32(self) -> Self:
+        if self.deterministic and self.precision not in ("auto", "float32"):
+            raise ValueError("16 bits are used only where audits allow, which is not deterministic; leave out precision")
+        return self
 
     @property
     def preprocesses(self) -> bool:

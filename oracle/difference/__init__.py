@@ -1,6 +1,8 @@
 """The difference path: carry D = (probed − base)/μ through the graph, so that nothing cancels."""
 
-from .engine import DifferenceEngine
+from .compiler import compiler
+from .engine import DifferenceEngine, DifferencePass
+from .kernels import Kernels
 from .program import Unsupported
 
-__all__ = ["DifferenceEngine", "Unsupported"]
+__all__ = ["DifferenceEngine", "DifferencePass", "Kernels", "Unsupported", "compiler"]

@@ -1,23 +1,30 @@
 """The unprobed pass, and what it keeps for the rules."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from ..engine import Tensors
-from .operators import OPERATORS
+from .operators import LOOKUPS, OPERATORS, out_of_range
 from .program import Attrs, Node, Program, setting
 
-_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+# A function that flattens out acts as a step on operands of these sizes. Larger ones are masks, which no probe lifts.
+_STEEP_FROM, _STEEP_TO = 1e4, 1e30
+_SMALL = 4096
 
 
 @dataclass(frozen=True)
 class Base:
-    """Every value of the pass, and every node's settings. A value that no rule reads has only its shape left."""
+    """Every value of the pass, and every node's settings. A value that no rule reads has only its shape left.
+
+    The `steep` nodes met operands so large that they act as steps.
+    """
 
     values: Mapping[str, torch.Tensor]
     attrs: Mapping[Node, Attrs]
+    steep: frozenset[Node]
 
 
 def last_uses(program: Program, keep: Collection[str]) -> dict[Node, list[str]]:
@@ -30,26 +37,51 @@ def last_uses(program: Program, keep: Collection[str]) -> dict[Node, list[str]]:
     return done
 
 
-def run(program: Program, inputs: Tensors, offset: Tensors, done: Mapping[Node, list[str]]) -> Base:
-    values = {**program.constants, **inputs}
+def run(
+    program: Program,
+    inputs: Tensors,
+    offset: Tensors,
+    done: Mapping[Node, list[str]],
+    watched: Collection[Node] = (),
+    dtype: torch.dtype = torch.float32,
+) -> Base:
+    """Run the program, whose floats are of `dtype`. The `watched` nodes may turn out to be steep."""
+    known, attrs = program.known_for(tuple(inputs[name].shape for name in program.inputs))
+    values = {**program.constants, **inputs, **known}
     values |= {name: values[name] + delta for name, delta in offset.items()}
-    attrs = {}
-    nothing = torch.zeros((), dtype=torch.float32, device=next(iter(inputs.values())).device)
+    nothing = torch.zeros((), dtype=dtype, device=next(iter(inputs.values())).device)
+    bad_indices: dict[Node, torch.Tensor] = {}
+    large: dict[Node, torch.Tensor] = {}
     for node in program.nodes:
-        attrs[node] = (*node.attrs, *((key, setting(values[name])) for key, name in node.late))
-        operands = [values[name] for name in node.inputs]
-        if node.op in _LOOKUPS:
-            _check_indices(node, *operands)
-        values[node.output] = OPERATORS[node.op](*operands, **dict(attrs[node]))
+        if node not in attrs:
+            attrs[node] = (*node.attrs, *((key, setting(values[name])) for key, name in node.late))
+        if node.output not in known:
+            operands, settings = [values[name] for name in node.inputs], dict(attrs[node])
+            if node.op in LOOKUPS:
+                bad_indices[node] = out_of_range(node.op, operands, settings)
+            if node in watched:
+                ends = torch.stack([end for x in operands for end in (x.amax(), -x.amin())])
+                large[node] = ~(ends.amax() <= _STEEP_FROM)
+            result = OPERATORS[node.op](*operands, **settings)
+            values[node.output] = result = result.to(dtype) if result.dtype == torch.float32 else result
+            if node.output in program.from_shapes and result.numel() <= _SMALL and node not in bad_indices:
+                known[node.output] = result
         for name in done.get(node, ()):
             if values[name].is_floating_point():
                 values[name] = nothing.expand(values[name].shape)
-    return Base(values, attrs)
+
+    raised = _raised(bad_indices | large)
+    for node in raised:
+        if node in bad_indices:
+            raise IndexError(f"an index of a {node.op} is out of range")
+    steep = _raised({node: torch.stack([_is_steep(values[name]) for name in node.inputs]).any() for node in raised})
+    return Base(values, attrs, frozenset(steep))
 
 
-def _check_indices(node: Node, table: torch.Tensor, indices: torch.Tensor) -> None:
-    """On a GPU, an index out of range would end the process's use of the device for good."""
-    sizes = table.shape[: indices.shape[-1]] if node.op == "GatherND" else table.shape[dict(node.attrs).get("axis", 0)]
-    limit = torch.tensor(sizes, device=indices.device)
-    if ((indices < -limit) | (indices >= limit)).any():
-        raise IndexError(f"an index of a {node.op} is out of range")
+def _raised(flags: Mapping[Node, torch.Tensor]) -> list[Node]:
+    """The nodes whose flags are true. All are read at once, since each reading waits for the device."""
+    return list(itertools.compress(flags, torch.stack([*flags.values()]).tolist())) if flags else []
+
+
+def _is_steep(x: torch.Tensor) -> torch.Tensor:
+    return ((x.abs() > _STEEP_FROM) & (x.abs() < _STEEP_TO)).any()

@@ -28,10 +28,22 @@ class Change(NamedTuple):
     pins: Pins = ()
 
 
+class Shared(NamedTuple):
+    """What all the nodes under one stack of probes have in common.
+
+    `carry` is the type in which products are worked out, and `rounded` keeps base values in that type, by their `id`.
+    """
+
+    mu: Tensor
+    carry: torch.dtype
+    rounded: dict[int, Tensor]
+
+
 class Site(NamedTuple):
     """One node under one probe: all that a rule may look at. `changes` has None for an operand that does not move.
 
-    The rule may overwrite the changes of the `spare` operands, since nothing else refers to them.
+    The rule may overwrite the changes of the `spare` operands, since nothing else refers to them. A rule that cannot
+    be exact for this probe says so by a NaN in its result, or by adding a true boolean to `inexact`.
     """
 
     f: Callable[..., Tensor]
@@ -39,10 +51,18 @@ class Site(NamedTuple):
     x: Sequence[Tensor]
     changes: Sequence[Change | None]
     shape: Sequence[int]  # of the output
-    mu: Tensor
-    where: Index
-    carry: torch.dtype
     spare: Collection[int]
+    shared: Shared
+    where: Index
+    inexact: list[Tensor]
+
+    @property
+    def mu(self) -> Tensor:
+        return self.shared.mu
+
+    @property
+    def carry(self) -> torch.dtype:
+        return self.shared.carry
 
     @property
     def change(self) -> Change:
@@ -54,6 +74,14 @@ class Site(NamedTuple):
         """An operand's change, to overwrite."""
         return ds[operand] if operand in self.spare else ds[operand].clone()
 
+    def carried(self, x: Tensor) -> Tensor:
+        """A tensor in the type of the products. A base operand is converted once for all stacks."""
+        if x.dtype == self.carry or not any(x is operand for operand in self.x):
+            return x.to(self.carry)
+        if id(x) not in self.shared.rounded:
+            self.shared.rounded[id(x)] = x.to(self.carry)
+        return self.shared.rounded[id(x)]
+
     def at(self, x: Tensor, pins: Pins, read: bool) -> Tensor:
         """The slice of a base value under the pins; of floats that are not `read`, any slice of its shape."""
         for axis, source in pins:
@@ -62,13 +90,14 @@ class Site(NamedTuple):
         return x
 
     def widened(self, change: Change, shape: Sequence[int], keep: Pins = ()) -> Tensor:
-        return widened(change, shape, self.where, keep)
+        return as_float32(widened(change, shape, self.where, keep))
 
     def narrowed(self, mixed: Collection[int], reads: Reads) -> tuple[list[Tensor], list[Tensor | None], Pins]:
         """Base operands and their changes, both cut down to the pins that all changes share outside `mixed` axes."""
         moving = [change for change in self.changes if change is not None]
         pins = tuple(pin for pin in moving[0].pins if pin[0] not in mixed and all(pin in c.pins for c in moving))
-        ds = [None if c is None else self.widened(c, x.shape, pins) for x, c in zip(self.x, self.changes, strict=True)]
+        pairs = zip(self.x, self.changes, strict=True)
+        ds = [None if change is None else widened(change, x.shape, self.where, pins) for x, change in pairs]
         read = reads([change is not None for change in self.changes])
         return [self.at(x, pins, bool(r)) for x, r in zip(self.x, read, strict=True)], ds, pins
 
@@ -79,14 +108,41 @@ def pick(x: Tensor, axis: int, index: Tensor) -> Tensor:
     return x[(*key, index)]
 
 
+def as_float32(d: Tensor) -> Tensor:
+    """A change in the type that rules compute in. A ReLU could hide float16's overflow to −∞, so that becomes a NaN."""
+    if d.dtype == torch.float16:
+        return torch.where(d.isinf(), torch.nan, d.float())
+    return d.float() if d.is_floating_point() else d
+
+
 def widened(change: Change, shape: Sequence[int], index: Index, keep: Pins = ()) -> Tensor:
-    """The change in float32 with its zeros written out, but for the pins to `keep`."""
-    d = change.d.float() if change.d.is_floating_point() else change.d
+    """The change with its zeros written out, but for the pins to `keep`."""
+    d = change.d
     for axis, source in change.pins:
         if (axis, source) not in keep:
             here = torch.arange(shape[axis], device=d.device) == index[source]
             d = d * here.view(-1, *[1] * (-axis - 1)).to(d.dtype)
     return d
+
+
+def widened_stack(change: Change, like: Tensor, index: Index, dtype: torch.dtype) -> Tensor:
+    """As `widened`, for a whole stack at once: [probes, *like.shape], in the same order in memory as `like`."""
+    if not change.pins:
+        return change.d
+    count, order = len(change.d), memory_order(like)
+    sizes = [count, *(like.shape[axis] for axis in order)]
+    whole = change.d.new_zeros(sizes, dtype=dtype).permute(0, *(1 + order.index(axis) for axis in range(like.ndim)))
+    axes = [axis for axis, _ in change.pins]
+    front = list(range(1, 1 + len(axes)))
+    places = torch.arange(count, device=whole.device), *(index[source][:, 0] for _, source in change.pins)
+    whole.movedim(axes, front)[places] = change.d.squeeze(axes).to(dtype)
+    return whole
+
+
+def memory_order(x: Tensor) -> list[int]:
+    """The axes, from the one whose steps in memory are longest. Those of a broadcast tensor keep their order."""
+    strides = x.stride()
+    return sorted(range(x.ndim), key=lambda axis: -strides[axis]) if all(strides) else list(range(x.ndim))
 
 
 def pinned_shape(shape: Sequence[int], pins: Pins) -> list[int]:

@@ -1,144 +1,145 @@
 """The driver: one base pass, and then stacks of probes through the rules."""
 
-import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Collection, Hashable
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 import torch
 
 from ...core.probes import InputProbes, Probes
-from ..engine import Engine, Group, Pass, Scorer, Stack, Tensors
+from ..engine import Group, Stack, Tensors
 from ..hardware import Hardware
 from . import base
-from .change import Change
+from .chains import jumps
+from .change import Change, Shared
 from .kernels import Compile, Kernels
-from .precision import Precision
-from .program import Program, Unsupported
-from .route import Segment, route
-from .rules import rule_for
-from .simplifying import one_token, pooled_first
-from .walking import Party, starts, walk
+from .passes import Float64Pass
+from .program import Node, Program
+from .route import Routes, Segment
+from .rules import SATURATING, rule_for
+from .running import Plans, Runner
+from .simplifying import fusable_together, one_token, pooled_first
+from .walking import Party, on_device, starts, walk
 
-_LARGEST_JUMP = 1e3
 # A stack of coordinates starts as one, and goes through its wide layers in about so many parties.
 _ROUNDS = 8
 
 
 class DifferenceEngine:
-    def __init__(
-        self,
-        program: Program,
-        trial: Tensors,
-        general: Engine,
-        hardware: Hardware,
-        carry: torch.dtype,
-        compile: Compile,
-    ) -> None:
-        """`trial` is any batch: it shows which values are floats. `general` answers what the rules cannot."""
-        self._general = general
+    def __init__(self, program: Program, trial: Tensors, hardware: Hardware, compile: Compile) -> None:
+        """`trial` is any batch: it shows the ranks of values, and which are floats."""
         self.hardware, self.device = hardware, hardware.device
-        self.precision, self.kernels = Precision(carry), Kernels(compile)
-        self.program = program = pooled_first(one_token(program, base.run(program, trial, {}, {}).values))
-        self.route = functools.lru_cache(4096)(functools.partial(route, program))
-
         values = base.run(program, trial, {}, {}).values
+        program = pooled_first(one_token(program, values))
+        computed = base.run(program, trial, {}, {})
+        values = computed.values
+        self.program = program = fusable_together(program, values)
+        self.routes, self.plans, self.kernels = Routes(program), Plans(), Kernels(compile)
+
         self.trial_output = values[program.output]
         if any(value.is_floating_point() and value.dtype != torch.float32 for value in values.values()):
             raise NotImplementedError("it computes in another float type than float32")
         inputs = [name for name, x in trial.items() if x.is_floating_point()]
-        nodes = program.moved_by([*program.tunable, *inputs])
-        discrete = {node.output for node in nodes if not values[node.output].is_floating_point()}
-        switched = [name for node in nodes if node.op == "Where" and node.inputs[0] in discrete for name in node.inputs]
-        # D would be the jump over μ, and what it jumped from or to would be lost in its rounding.
-        if not all(values[name].float().abs().max() < _LARGEST_JUMP for name in switched):
-            raise Unsupported("the data switches values to a huge or infinite one, as a moving mask does")
-        kept = [_read_by_rules(program, sources, discrete) for sources in (program.tunable, inputs)]
-        self._done_under_weights, self._done_under_inputs = (base.last_uses(program, names) for names in kept)
-        tensors = ({id(values[name]): values[name] for name in names - program.constants.keys()} for names in kept)
+        self._under_weights, self._under_inputs = (_Needs(program, some, computed) for some in (program.tunable, inputs))
+        kept = (needs.read - program.constants.keys() for needs in (self._under_weights, self._under_inputs))
+        tensors = ({id(values[name]): values[name] for name in names} for names in kept)
         rows = len(next(iter(trial.values())))
         self.kept_per_row = max(sum(value.numel() for value in some.values()) for some in tensors) // rows
 
     def run(self, inputs: Tensors, offset: Tensors, probes: Probes | None = None) -> "DifferencePass":
-        @functools.cache
-        def by_passes() -> Pass:
-            there = ({name: x.to(self._general.device) for name, x in given.items()} for given in (inputs, offset))
-            return self._general.run(next(there), next(there), probes)
+        needs = self._under_inputs if isinstance(probes, InputProbes) else self._under_weights
+        computed = base.run(self.program, inputs, offset, needs.done, needs.saturating)
+        return DifferencePass(self, computed, needs.fragile or bool(computed.steep))
 
-        done = self._done_under_inputs if isinstance(probes, InputProbes) else self._done_under_weights
-        return DifferencePass(self, base.run(self.program, inputs, offset, done), by_passes)
+    def run_in_float64(self, inputs: Tensors, offset: Tensors) -> Float64Pass:
+        return Float64Pass(self.program, inputs, offset)
 
 
-def _read_by_rules(program: Program, sources: Collection[str], discrete: set[str]) -> set[str]:
-    nodes, read = program.moved_by(sources), set[str]()
-    moving = {*sources, *(node.output for node in nodes)}
-    for node in nodes:
-        rule = rule_for(node.op, not discrete.isdisjoint((*node.inputs, node.output)))
-        read.update(itertools.compress(node.inputs, rule.reads([name in moving for name in node.inputs])))
-    return read
+class _Needs:
+    """What the rules need of a base pass, when the `sources` move."""
+
+    def __init__(self, program: Program, sources: Collection[str], trial: base.Base) -> None:
+        nodes = program.moved_by(sources)
+        moving = {*sources, *(node.output for node in nodes)}
+        self.read: set[str] = set()
+        self.saturating: set[Node] = set()
+        self.fragile = False
+        for node in nodes:
+            moves = [name in moving for name in node.inputs]
+            rule = rule_for(node.op, jumps(node, moves, trial))
+            self.read.update(itertools.compress(node.inputs, rule.reads(moves)))
+            self.fragile |= rule.fragile
+            if node.op in SATURATING and not rule.fragile:
+                self.saturating.add(node)
+        self.done = base.last_uses(program, self.read)
 
 
 class DifferencePass:
-    def __init__(self, engine: DifferenceEngine, computed: base.Base, by_passes: Callable[[], Pass]) -> None:
-        self._engine, self._base, self._by_passes = engine, computed, by_passes
-        self.output = computed.values[engine.program.output]
-        whole = (x for name, x in computed.values.items() if name in engine.program.from_data and any(x.stride()))
+    """A `fragile` pass has rules that need more digits than 16 bits have."""
+
+    def __init__(self, engine: DifferenceEngine, computed: base.Base, fragile: bool) -> None:
+        program, values = engine.program, computed.values
+        self._engine, self._values, self.fragile = engine, values, fragile
+        self.output = values[program.output]
+        shapes = tuple(values[name].shape for name in program.inputs), computed.steep
+        self._runner = Runner(computed, shapes, engine.plans, engine.kernels)
+        self._rounded: dict[int, torch.Tensor] = {}
+        whole = (x for name, x in values.items() if name in program.from_data and any(x.stride()))
         self._kept = sum({x.data_ptr(): x.numel() for x in whole}.values())
-        # Of each value, the largest that it or any value after it has. A weight's view keeps it pinned, and is small.
-        values, self._largest = computed.values, dict[str, int]()
-        for node in reversed(engine.program.nodes):
-            own = 1 if node.op == "Transpose" else values[node.output].numel()
-            for name in node.inputs:
-                self._largest[name] = max(own, self._largest.get(node.output, 1), self._largest.get(name, 1))
+        self._largest = engine.plans.get(("largest", shapes), lambda: _largest_ahead(program, values))
 
     def stack(self, group: Group) -> int:
-        own = sum(2 * self._base.values[name].numel() for name in group.names if group.source)
-        largest = max(self._largest.get(name, 1) for name in group.names)
+        own = sum(2 * self._values[name].numel() for name in group.names if group.source)
+        largest = max(1, *(self._largest[name] for name in group.names))
         return self._engine.hardware.stack(largest, own, kept=self._kept, rounds=1 if group.source else _ROUNDS)
 
-    def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
-        def scored(stack: Stack, carry: torch.dtype, scale: float, peaks: torch.Tensor | None) -> torch.Tensor:
-            # The rules see only μ·D, so D may be scaled at will if μ makes up for it.
-            step = torch.tensor(abs(mu) / scale, dtype=torch.float32, device=self._engine.device)
-            d = self._walk(stack, math.copysign(scale, mu), step, carry, peaks)
-            return scorer.differences(self.output.double() + step.double() * d.double())
-
-        def kind(group: Group) -> Hashable:
-            size = round(math.log10(abs(mu))), len(self.output).bit_length()
-            return group.names, bool(group.source), size, scorer.kind
-
-        found = self._engine.precision.differences(stack, kind, scored)
-        if found.isfinite().all() or not self.output.isfinite().all():
-            return found
-        # A model can pass through an infinity and come back, as 1/(1 + exp(x)) does. A difference cannot.
-        here = Scorer(lambda probed: scorer.differences(probed.to(self.output.device)), scorer.kind)
-        singles = [group.part(number, number + 1) for group in stack for number in range(group.count)]
-        lost = ~found.isfinite().flatten(1).all(1)
-        again = self._by_passes().differences([*itertools.compress(singles, lost.tolist())], mu, here)
-        found[lost] = found[lost].where(found[lost].isfinite(), again)
-        return found
-
-    def _walk(
-        self, stack: Stack, size: float, mu: torch.Tensor, carry: torch.dtype, peaks: torch.Tensor | None
+    def probed(
+        self,
+        stack: Stack,
+        mu: float,
+        carry: torch.dtype = torch.float32,
+        scale: float = 1.0,
+        peaks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        engine, values = self._engine, self._base.values
+        """The probed outputs, from changes that are carried in `carry`, at `scale` times their size.
 
-        def step(party: Party, entering: list[Change]) -> list[Change]:
-            segment = party.way[0]
-            leaving = engine.kernels.run(
-                segment, self._base, entering, party.index, mu, carry, may_compile=peaks is None
-            )
-            for d, _ in leaving:
+        A probe that the rules cannot answer exactly has NaNs. `peaks` is raised to each probe's largest change.
+        """
+        engine, count = self._engine, sum(group.count for group in stack)
+        # The rules see only μ·D, so D may be scaled at will if μ makes up for it.
+        shared = Shared(self.output.new_full((), abs(mu) / scale), carry, self._rounded)
+        spoilt = self.output.new_zeros(count)
+
+        def step(party: Party, entering: Sequence[Change]) -> list[Change]:
+            inexact: list[torch.Tensor] = []
+            leaving = self._runner.run(party.way[0], entering, party.index, shared, inexact)
+            if inexact:
+                marks = torch.where(torch.stack(inexact).any(0), torch.nan, 0.0)
+                spoilt.index_add_(0, on_device(party.places, engine.device), marks)
+            for d, _ in leaving if peaks is not None else ():
                 if peaks is not None and d.is_floating_point():
-                    own = d[..., None].abs().amax(list(range(1, d.ndim + 1))).cpu()
-                    peaks[party.places] = torch.maximum(peaks[party.places], own)
+                    own = d[..., None].abs().amax(list(range(1, d.ndim + 1))).nan_to_num(0, 0)
+                    peaks.scatter_reduce_(0, on_device(party.places, engine.device), own.float(), "amax")
             return leaving
 
-        def most(segment: Segment) -> int:
-            """While only weights enter, the changes are thin."""
-            if not any(segment.names[place] in engine.program.from_data for place in segment.entering):
-                return sys.maxsize
-            return engine.hardware.stack(max(values[node.output].numel() for node in segment.nodes))
+        parties = starts(stack, self._values, math.copysign(scale, mu), engine.routes.starting_at)
+        d = walk(parties, step, self._most, engine.program.output, self.output)
+        return torch.addcmul(self.output.double(), d.double(), (shared.mu + spoilt).view(-1, *[1] * self.output.ndim))
 
-        return walk(starts(stack, values, size, engine.route), step, most, engine.program.output, self.output)
+    def _most(self, segment: Segment) -> int:
+        """How many probes a segment takes at once. While only weights enter, the changes are thin."""
+        if not any(name in self._engine.program.from_data for name in segment.entering):
+            return sys.maxsize
+        return self._engine.hardware.stack(max(self._values[node.output].numel() for node in segment.nodes))
+
+
+def _largest_ahead(program: Program, values: Tensors) -> Counter[str]:
+    """For each value, the size of the largest that follows from it. A weight's view keeps it pinned, and is small."""
+    largest: Counter[str] = Counter()
+    for node in reversed(program.nodes):
+        own = 1 if node.op == "Transpose" else values[node.output].numel()
+        for name in node.inputs:
+            largest[name] = max(own, largest[node.output], largest[name])
+    return largest

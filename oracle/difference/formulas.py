@@ -15,6 +15,7 @@ Tensor = torch.Tensor
 _MASKED = 1e8
 _FAR = 1e38  # for the way to a kink from an infinity, which would not cancel
 _SHORT = 0.05  # half a step
+_TINY = 1e-30
 
 
 def relu(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
@@ -50,12 +51,42 @@ def reduce_max(x: Tensor, d: Tensor, mu: Tensor, axes: Sequence[int], keep: bool
     return ((x - x.amax(list(axes), True)) * (1 / mu) + d).amax(list(axes), keep)
 
 
+def square(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
+    return torch.addcmul(2 * x, d, mu).mul_(d)
+
+
+def exp(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
+    return _expm1(d.mul_(mu)).mul_(x.exp() / mu)
+
+
+def away_from_zero(x: Tensor, d: Tensor, mu: Tensor, least: float) -> Tensor:
+    """The probed value, or NaN where it is under `least` of the base's size or starts from 0.
+
+    What is left there may be only the rounding of d, which a root, a logarithm or a division would magnify.
+    """
+    probed = torch.addcmul(x, d, mu)
+    is_rounding = (probed.abs() < least * x.abs()) | ((x == 0) & (d != 0))
+    return torch.where(is_rounding, torch.nan, probed)
+
+
+def sqrt(x: Tensor, d: Tensor, mu: Tensor, probed: Tensor) -> Tensor:
+    return d / (probed.sqrt() + x.sqrt()).clamp_min(_TINY)
+
+
+def log(x: Tensor, d: Tensor, mu: Tensor, probed: Tensor) -> Tensor:
+    ratio = mu * d / x
+    return torch.where(ratio.abs() < 0.5, ratio.log1p(), (probed / x).log()) / mu
+
+
+def reciprocal(x: Tensor, d: Tensor, mu: Tensor, probed: Tensor) -> Tensor:
+    return -(d / x) / probed
+
+
 def sigmoid(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
-    """σ(a) − σ(b) = tanh((a − b)/2) · (σ(a)σ(−b) + σ(−a)σ(b)), in which nothing overflows."""
+    """For a ≥ b, σ(a) − σ(b) = σ(a) · σ(−b) · (1 − exp(b − a)), in which nothing overflows."""
     step = d.mul_(mu)
-    probed = step + x
-    both = probed.sigmoid().mul_((-x).sigmoid()).add_(probed.neg_().sigmoid_().mul_(x.sigmoid()))
-    return step.mul_(0.5).tanh_().mul_(both).mul_(1 / mu)
+    upper, lower = step.relu().add_(x), step.clamp_max(0).add_(x)
+    return _expm1(step.abs().neg_()).mul_(upper.sigmoid_()).mul_(lower.neg_().sigmoid_()).mul_(step.sign_()).div_(-mu)
 
 
 def tanh(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
@@ -77,11 +108,11 @@ def erf(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
 
 
 def _expm1(step: Tensor) -> Tensor:
-    """For a step of at most 1. Compiled for a CPU, torch's own expm1 is exp − 1."""
+    """Compiled for a CPU, torch's own expm1 is exp − 1. So a short step takes a series, which is exact to float32."""
     if not torch.compiler.is_compiling():
         return step.expm1_()
-    half = (step / 2).tanh()
-    return 2 * half / (1 - half)
+    series = 1 + step * (1 / 2 + step * (1 / 6 + step * (1 / 24 + step * (1 / 120 + step * (1 / 720)))))
+    return torch.where(step.abs() < 0.25, step * series, step.exp() - 1)
 
 
 def _softmax_terms(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,19 +136,3 @@ def softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:
 def log_softmax(x: Tensor, d: Tensor, mu: Tensor, axis: int) -> Tensor:
     _, step, terms = _softmax_terms(x, d, mu, axis)
     return (step - terms.sum(axis, True).log1p()) / mu
-
-
-def average(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Over a batch of images, compiled code is faster if it goes along each line first, in the order of memory."""
-    return (x.mean(axes[-1], True) if len(axes) > 2 and torch.compiler.is_compiling() else x).mean(axes, True)
-
-
-def standardize(z: Tensor, spread: Tensor, d: Tensor, mu: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
-    """z = (x − mean)/spread, where each probe has its own mean and spread over the axes."""
-    d_mean = average(d, axes)
-    d_variance = 2 * spread * average(torch.addcmul(z, d, mu / (2 * spread)).mul_(d), axes) - mu * d_mean.square()
-    probed_spread = (spread.square() + mu * d_variance).clamp(min=epsilon).sqrt()
-    terms = -d_mean, -d_variance / (spread + probed_spread), 1 / probed_spread
-    # Stacked, the compiler works these out once, and not for each value. Flat, they are not interleaved in memory.
-    shift, slope, gain = torch.stack([term.flatten() for term in terms]).view(3, *spread.shape).unbind()
-    return torch.addcmul(d, z, slope).add_(shift).mul_(gain)

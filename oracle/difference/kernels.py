@@ -1,92 +1,71 @@
-"""Running kernels: eagerly at first, and compiled once that pays."""
+"""One model's fused chains: they run eagerly until the compiler has a kernel for them, and it is asked once that pays."""
 
-import logging
-import math
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import torch
 
-from .base import Base
-from .change import Change, Index
-from .kernel import Kernel
-from .route import Segment
+from .compiler import compiler
+from .forms import Form, evaluate
+from .layout import Layout
 
 Tensor = torch.Tensor
 Compile = Literal["auto", "always", "never"]
-log = logging.getLogger(__name__)
 
-# A kernel is compiled once it has produced this many values eagerly, by which time the wait for the compiler is no
-# longer than the time already lost. So a small job never waits, and no series of odd shapes keeps the compiler busy.
-_WORTH_COMPILING = {"cpu": 4e10, "cuda": 2e11}
-_MOST_KERNELS = 2048
+# A job that has run for this long is likely to repay some seconds of the compiler's time.
+_WORTH_SECONDS = 1.0
+# A call to torch takes as long as so many values do. Chains that are all smaller than that gain little.
+_CALL_VALUES = {"cpu": 1 << 15, "cuda": 1 << 22}
+_LARGE = 1 << 15
+# A form that has done less of the work than this is left eager.
+_LEAST_SHARE = 0.01
+_MOST_FORMS = 1024
+# A GPU's kernels count in 32 bits.
+_MOST_VALUES = 1 << 31
 
 
 class Kernels:
-    """The kernels that have run lately."""
+    """`compiled_runs` counts the chains that a compiled kernel ran."""
 
     def __init__(self, compile: Compile) -> None:
         self._compile = compile
-        self._kernels: OrderedDict[Hashable, Kernel] = OrderedDict()
+        self._work: Counter[Form] = Counter()
+        self._seconds, self._is_large = 0.0, False
+        self._counting = True
+        self.compiled_runs = 0
+        if compile != "never":
+            compiler().prepare()
 
-    @property
-    def compiled(self) -> int:
-        return sum(kernel.compiled is not None for kernel in self._kernels.values())
+    def run(self, layout: Layout, mu: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+        form, values = layout.form, len(tensors[0]) * layout.values_per_probe
+        if self._compile == "always":
+            compiler().wait_for(form)
+        elif self._compile == "auto" and self._counting:
+            self._work[form] += len(form.steps) * (values + _CALL_VALUES[mu.device.type])
+            self._is_large |= values >= _LARGE
+        kernel = None if self._compile == "never" else compiler().kernels.get(form)
+        if kernel is None or values >= _MOST_VALUES:
+            return evaluate(form, layout.steps, mu, tensors)
+        self.compiled_runs += 1
+        return kernel(mu, *tensors)
 
-    def run(
-        self,
-        segment: Segment,
-        base: Base,
-        changes: Sequence[Change],
-        index: Index,
-        mu: Tensor,
-        carry: torch.dtype,
-        *,
-        may_compile: bool,
-    ) -> list[Change]:
-        """The changes that leave a segment, from those that enter it: each is [probes, ...]."""
-        xs, ds = [base.values[name] for name in segment.names], [change.d for change in changes]
-        pins = tuple(change.pins for change in changes)
-        index = {source: index[source] for source in sorted({source for some in pins for _, source in some})}
-        form = (segment.wiring, segment.entering, segment.leaving, *((n.op, base.attrs[n]) for n in segment.nodes))
-        layouts = *((x.shape, x.stride(), x.dtype) for x in xs), *(d.dtype for d in ds)
-        key = form, pins, carry, layouts, len(ds[0]) == 1  # the compiler treats a stack of one apart
-        if (kernel := self._kernels.get(key)) is None:
-            kernel = self._kernels[key] = Kernel(segment, base, pins, carry)
-            if len(self._kernels) > _MOST_KERNELS:
-                self._kernels.popitem(last=False)
-        self._kernels.move_to_end(key)
-
-        threshold = {"auto": _WORTH_COMPILING[mu.device.type], "always": 1, "never": math.inf}[self._compile]
-        results = None
-        if may_compile and kernel.work >= threshold:
-            results = self._run_compiled(kernel, ds, index, xs, mu)
-        if results is None:
-            results = kernel.eager(ds, index, xs, mu)
-            kernel.work += kernel.values_per_probe * len(ds[0])
-        return [Change(d, pins) for d, pins in zip(results, kernel.pins, strict=True)]
-
-    def _run_compiled(
-        self, kernel: Kernel, ds: list[Tensor], index: Index, xs: list[Tensor], mu: Tensor
-    ) -> list[Tensor] | None:
-        kernel.compiled = kernel.compiled or kernel.compile()
-        ds, index = [_plainly(d) for d in ds], {source: _plainly(places) for source, places in index.items()}
-        for stacked in (*ds, *index.values()):
-            torch._dynamo.maybe_mark_dynamic(stacked, 0)
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For audits, which are too rare to need kernels of their own."""
+        self._counting = False
         try:
-            return kernel.compiled(ds, index, xs, mu)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            # The eager rules give the same answers. If nothing has compiled yet, there is probably no C++ compiler.
-            log.warning("running without torch.compile, which failed: %s", str(error).strip().splitlines()[0])
-            kernel.compiled, kernel.work = None, -math.inf
-            self._compile = self._compile if self.compiled else "never"
-            return None
+            yield
+        finally:
+            self._counting = True
 
-
-def _plainly(x: Tensor) -> Tensor:
-    """The same memory. The compiler would start again for each thing that it is a view of, and each unused stride."""
-    strides = [step if size > 1 else 1 for size, step in zip(x.shape, x.stride(), strict=True)]
-    return x.as_strided(x.shape, strides).detach()
+    def spent(self, seconds: float) -> None:
+        """Count time that went on the model's probes, whichever way they took, and ask for kernels when it is enough."""
+        self._seconds += seconds
+        if self._seconds >= _WORTH_SECONDS and self._is_large:
+            least = _LEAST_SHARE * self._work.total()
+            compiler().request([form for form, work in self._work.most_common() if work >= least])
+        if self._seconds >= _WORTH_SECONDS or len(self._work) > _MOST_FORMS:
+            self._seconds, self._is_large = 0.0, False
+            self._work.clear()

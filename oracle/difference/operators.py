@@ -4,7 +4,7 @@ An attribute that a function does not know makes it fail, and the model then tak
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 from ..loading.graph import TORCH_DTYPES
 from .change import pick
-from .formulas import average
-from .windows import average_pool, convolve, max_pool
+from .resizing import resize
+from .windows import average_pool, convolve, convolve_transposed, max_pool
 
 Tensor = torch.Tensor
 Ints = Sequence[int]
@@ -33,18 +33,16 @@ def _unsqueeze(x: Tensor, *, axes: Ints | int) -> Tensor:
 def _slice(x: Tensor, *, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     for place, axis in enumerate(axes or range(len(starts))):
         step = steps[place] if steps else 1
-        # What `slice.indices` does, which the compiler of torch 2.11 cannot trace.
-        size = x.shape[axis]
-        low, high = (0, size) if step > 0 else (-1, size - 1)
-        start, end = [min(max(at + size * (at < 0), low), high) for at in (starts[place], ends[place])]
+        start, end, _ = slice(starts[place], ends[place], step).indices(x.shape[axis])
         if step < 0:
             x, start, end = x.flip(axis), x.shape[axis] - 1 - start, x.shape[axis] - 1 - end
         x = x[(*[slice(None)] * (axis % x.ndim), slice(start, end, abs(step)))]
     return x
 
 
-def _part(x: Tensor, *, part: int, num_outputs: int, axis: int = 0, split: Ints | None = None) -> Tensor:
-    return torch.split(x, list(split) if split else math.ceil(x.shape[axis] / num_outputs), axis)[part]
+def _part(x: Tensor, *, part: int, num_outputs: int = 1, axis: int = 0, split: Ints | int | None = None) -> Tensor:
+    sizes = list(split) if isinstance(split, Sequence) else split
+    return torch.split(x, sizes or math.ceil(x.shape[axis] / num_outputs), axis)[part]
 
 
 def _pad(x: Tensor, *, pads: Ints, value: Any = 0, axes: Ints | None = None, mode: str = "constant") -> Tensor:
@@ -62,16 +60,41 @@ def _pad(x: Tensor, *, pads: Ints, value: Any = 0, axes: Ints | None = None, mod
     return F.pad(x, amounts, value=_number(value)) if mode == "constant" else x
 
 
+# Lookups wrap an index that is out of range, since on a GPU it would end the process's use of the device for good.
+# Whoever runs one also asks `out_of_range`.
+LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterND")
+
+
+def out_of_range(op: str, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
+    """Whether a lookup has an index outside its table, as a boolean that stays on the device."""
+    table, indices = operands[:2]
+    if op.endswith("ND"):
+        pairs = list(zip(indices.unbind(-1), table.shape, strict=False))
+    else:
+        pairs = [(indices, table.shape[attrs.get("axis", 0)])]
+    return torch.stack([((index < -size) | (index >= size)).any() for index, size in pairs]).any()
+
+
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return pick(x, axis, indices.flatten()).reshape(
-        (*x.shape[: axis % x.ndim], *indices.shape, *x.shape[axis % x.ndim + 1 :])
-    )
+    axis %= x.ndim
+    picked = pick(x, axis, indices.flatten() % x.shape[axis])
+    return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _places(x: Tensor, indices: Tensor) -> tuple[Tensor, ...]:
+    return tuple(index % size for index, size in zip(indices.unbind(-1), x.shape, strict=False))
 
 
 def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if batch_dims:
         raise NotImplementedError("GatherND with batch_dims")
-    return x[tuple(indices.unbind(-1))]
+    return x[_places(x, indices)]
+
+
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    if reduction not in ("none", "add"):
+        raise NotImplementedError(f"ScatterND with the reduction {reduction}")
+    return x.index_put(_places(x, indices), updates, accumulate=reduction == "add")
 
 
 def reduced_axes(rank: int, axes: Ints | int | None = None, noop_with_empty_axes: int = 0) -> tuple[int, ...]:
@@ -88,6 +111,16 @@ def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return operator
 
 
+def _product(x: Tensor, dim: Ints, keepdim: bool) -> Tensor:
+    for axis in sorted(dim, reverse=True):
+        x = x.prod(axis, keepdim, dtype=x.dtype)
+    return x
+
+
+def _drift(x: Tensor, *, axes: Ints) -> Tensor:
+    return x.new_zeros([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
 def _number(value: Any) -> Any:
     """Exporters give a scalar as a tensor of any rank."""
     return _number(value[0]) if isinstance(value, tuple) else value
@@ -101,7 +134,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
 
 
-def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "") -> Tensor:
+def _cast(x: Tensor, *, to: int) -> Tensor:
     # The generic rule widens to float64, and a cast to float32 must not round that away.
     dtype = TORCH_DTYPES[to]
     return x if x.is_floating_point() and dtype.is_floating_point else x.to(dtype)
@@ -114,6 +147,7 @@ def _selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507
 OPERATORS: dict[str, Callable[..., Tensor]] = {
     # Products
     "Conv": convolve,
+    "ConvTranspose": convolve_transposed,
     "MatMul": torch.matmul,
     "Einsum": lambda *xs, equation: torch.einsum(equation, *xs),
     # Arithmetic
@@ -122,6 +156,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Mul": torch.mul,
     "Div": _divide,
     "Pow": torch.pow,
+    "Square": torch.square,
     "Max": torch.maximum,
     "Min": torch.minimum,
     "Mod": lambda a, b, fmod=0: torch.fmod(a, b) if fmod else torch.remainder(a, b),
@@ -147,6 +182,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "AveragePool": average_pool,
     "ReduceMean": _reduction(torch.mean),
     "ReduceSum": _reduction(torch.sum),
+    "ReduceProd": _reduction(_product),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMin": _reduction(torch.amin),
     "ReduceL2": _reduction(torch.linalg.vector_norm),
@@ -168,6 +204,8 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Gather": _gather,
     "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices.long() % x.shape[axis]),
     "GatherND": _gather_nd,
+    "ScatterND": _scatter_nd,
+    "Resize": resize,
     "Trilu": lambda x, k=0, upper=1: x.triu(_number(k)) if upper else x.tril(_number(k)),
     "Where": torch.where,
     "Cast": _cast,
@@ -185,13 +223,13 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     # Shapes
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64, device=x.device),
     "Size": lambda x: torch.tensor(x.numel(), device=x.device),
-    "Range": lambda start, end, step: torch.arange(
-        start.item(), end.item(), step.item(), dtype=start.dtype, device=start.device
+    "Range": lambda like, start, end, step: torch.arange(
+        _number(start), _number(end), _number(step), dtype=like.dtype, device=like.device
     ),
-    # What normalisations are lowered to
-    "Centre": average,
-    "Spread": lambda centred, axes, epsilon: (average(centred * centred, axes) + epsilon).sqrt(),
-    "Standardize": lambda x, z, spread, axes, epsilon: z,
+    # A normalisation takes the base's mean off a value. The mean of what is left, its drift, is 0 until a probe moves
+    # it, and recentring takes that off too. In a plain pass, neither has anything to do.
+    "Drift": _drift,
+    "Recentre": lambda x, drift: x,
 }
 
 # Inputs that are really settings, by position. Older opsets have them as attributes of these same names.
@@ -207,5 +245,7 @@ SETTINGS: dict[str, dict[int, str]] = {
     "Clip": {1: "min", 2: "max"},
     "Trilu": {1: "k"},
     "CumSum": {1: "axis"},
+    "Range": {1: "start", 2: "end", 3: "step"},
+    "Resize": {1: "roi", 2: "scales", 3: "sizes"},
     **{name: {1: "axes"} for name in OPERATORS if name.startswith("Reduce")},
 }

@@ -1,12 +1,12 @@
-"""The rule for Conv, MatMul and Gather, where nearly all the time goes, with its short cuts for pinned changes."""
+"""The rules for convolutions, MatMul and Gather, where nearly all the time goes, with its short cuts for pinned changes."""
 
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from .change import Change, Site, pick
-from .windows import convolve, convolve_stack, windows
+from .change import Change, Site, pick, widened
+from .windows import convolve, windows
 
 Tensor = torch.Tensor
 FOLDING_DEVICES = ("cuda",)
@@ -38,12 +38,7 @@ def product(
 
 
 def _carried(site: Site, change: Change, like: Tensor) -> Tensor:
-    return (site.widened(change, like.shape) if change.pins else change.d).to(site.carry)
-
-
-def _result(y: Tensor) -> Change:
-    """A ReLU could hide an overflow to −∞. Nothing hides a NaN, and the engine then repeats the stack in float32."""
-    return Change(torch.where(y.isinf(), torch.nan, y) if y.dtype == torch.float16 else y)
+    return widened(change, like.shape, site.where).to(site.carry)
 
 
 def conv_of_moved_input(site: Site, change: Change, weight: Tensor) -> Change:
@@ -54,17 +49,17 @@ def conv_of_moved_input(site: Site, change: Change, weight: Tensor) -> Change:
         taps = windows(x.shape[2:], weight.shape[2:], site.attrs).taps(change.d[:, 0].to(site.carry))
         kernel = pick(weight, 0 if depthwise else 1, site.where[change.pins[0][1]]).flatten(1).to(site.carry)
         y = (torch.stack(taps).flatten(1).T @ kernel.T).view(*taps[0].shape, -1).movedim(-1, 1)
-        return Change(_result(y).d, change.pins if depthwise else ())
-    d, weight = _carried(site, change, x), weight.to(site.carry)
+        return Change(y, change.pins if depthwise else ())
+    d, weight = _carried(site, change, x), site.carried(weight)
     if d.device.type in FOLDING_DEVICES and can_fold(x, weight, **site.attrs):
-        return _result(folded_convolve(d, weight))
-    return _result(convolve_stack(d, weight, **site.attrs))
+        return Change(folded_convolve(d, weight))
+    return Change(convolve(d, weight, **site.attrs))
 
 
 def conv_of_moved_weight(site: Site, x: Tensor, change: Change) -> Change:
     weight = site.x[1]
     if change.d.numel() > 1 or not change.pins:
-        return _result(convolve(x.to(site.carry), _carried(site, change, weight), **site.attrs))
+        return Change(convolve(site.carried(x), _carried(site, change, weight), **site.attrs))
     # One weight moves one output channel, by a shifted copy of one input channel.
     pins, zero = dict(change.pins), torch.zeros(1, dtype=torch.int64, device=x.device)
     out, into, *taps = (site.where[pins[axis]] if axis in pins else zero for axis in range(-weight.ndim, 0))
@@ -90,7 +85,7 @@ def folded_convolve(x: Tensor, weight: Tensor) -> Tensor:
     wide = torch.stack([F.pad(weight, (1, 2)), F.pad(weight, (2, 1))]).unflatten(-1, (3, 2))
     folded = wide.permute(0, 1, 5, 2, 3, 4).reshape(2 * len(weight), 2 * channels, 3, 3)
     pairs = x.movedim(1, -1).reshape(rows, height, width // 2, 2 * channels).movedim(-1, 1)
-    y = convolve_stack(pairs, folded, pads=(1, 1, 1, 1))
+    y = convolve(pairs, folded, pads=(1, 1, 1, 1))
     return y.movedim(1, -1).reshape(rows, height, width, len(weight)).movedim(-1, 1)
 
 
@@ -102,8 +97,8 @@ def _matmul(site: Site, change: Change, other: Tensor, *, moved: int) -> Change:
         stays = ((kept, pins[kept]),) if kept in pins else ()
         d = site.widened(change, like.shape, ((summed, pins[summed]), *stays))
         return Change(d * pick(other, kept, site.where[pins[summed]]), stays)
-    d, other = _carried(site, change, like), other.to(site.carry)
-    return _result(other @ d if moved else d @ other)
+    d, other = _carried(site, change, like), site.carried(other)
+    return Change(other @ d if moved else d @ other)
 
 
 def gather(site: Site) -> Change:
@@ -116,6 +111,11 @@ def gather(site: Site) -> Change:
 
 
 conv = product(conv_of_moved_input, conv_of_moved_weight, either=False)
+transposed_conv = product(
+    lambda site, d, weight: Change(site.f(_carried(site, d, site.x[0]), site.carried(weight))),
+    lambda site, x, d: Change(site.f(site.carried(x), _carried(site, d, site.x[1]))),
+    either=False,
+)
 matmul = product(
     lambda site, d, b: _matmul(site, d, b, moved=0), lambda site, a, d: _matmul(site, d, a, moved=1), either=True
 )

@@ -1,7 +1,7 @@
 """An ONNX graph as a list of torch calls with one output each."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from .operators import OPERATORS, SETTINGS
 from .windows import channels_last
 
 Attrs = tuple[tuple[str, Any], ...]
+_MOST_SHAPES = 64
+_SPLITTING = ("Split", "SplitToSequence", "SequenceAt")
 
 
 class Unsupported(Exception):
@@ -51,6 +53,20 @@ class Program:
     def from_data(self) -> Collection[str]:
         return {*self.inputs, *(node.output for node in self.moved_by(self.inputs))}
 
+    @functools.cached_property
+    def from_shapes(self) -> Collection[str]:
+        """The computed values that depend on nothing but the shapes of the inputs."""
+        varying = {*self.inputs, *self.tunable}
+        for node in self.nodes:
+            if node.op not in ("Shape", "Size") and not varying.isdisjoint(node.inputs):
+                varying.add(node.output)
+        return {node.output for node in self.nodes} - varying
+
+    @functools.cached_property
+    def known_for(self) -> Callable[[Hashable], tuple[dict[str, torch.Tensor], dict[Node, Attrs]]]:
+        """For the shapes of some inputs, where passes keep the small values and the settings that follow from them."""
+        return functools.lru_cache(_MOST_SHAPES)(lambda _: ({}, {}))
+
     def moved_by(self, sources: Collection[str], *, still_too: bool = False) -> list[Node]:
         """The nodes whose outputs change with these values, in order. A real second pass needs the still ones too."""
         moving, nodes = set(sources), []
@@ -86,10 +102,8 @@ def translate(model: ir.Model, tunable: Collection[str], survey: Survey, device:
     inputs = tuple(map(name_of, model.graph.inputs))
     program = Program(tuple(reversed(nodes)), constants, inputs, tuple(tunable), output)
 
-    sources = [*tunable, *inputs]
-    moving = {*sources, *(step.output for step in program.moved_by(sources))}
     for step in program.nodes:
-        if any(name in moving for _, name in step.late):
+        if not all(name in program.from_shapes for _, name in step.late):
             raise Unsupported(f"a {step.op} takes its settings from the data")
     return program
 
@@ -105,17 +119,23 @@ class _Builder:
         self.aliases: dict[str, str] = {}
         self._facts = dict(survey.values)
         self._producers: dict[str, str] = {}
+        self._sequences: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self._device = device
 
     def translate(self, node: ir.Node) -> None:
         op = node.op_type
-        if node.domain or (op not in OPERATORS and op not in LOWERINGS and op != "Split"):
+        if node.domain or not any(op in known for known in (OPERATORS, LOWERINGS, _SPLITTING)):
             raise Unsupported(f"it has no torch form of the operator {node.domain}{'.' * bool(node.domain)}{op}")
         inputs = [self.aliases.get(name := name_of(value), name) if value else "" for value in node.inputs]
         attrs = {name: _attribute(attribute) for name, attribute in node.attributes.items()}
         if op == "Split":
             attrs["num_outputs"] = len(node.outputs)
             results = [self("Part", *inputs, part=part, **attrs) for part in range(len(node.outputs))]
+        elif op == "SplitToSequence":
+            self._sequences[name_of(node.outputs[0])] = inputs, attrs
+            results = []
+        elif op == "SequenceAt":
+            results = [self._item(*inputs)]
         elif any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
             raise Unsupported(f"the graph uses more than the first output of a {op}")
         else:
@@ -124,6 +144,17 @@ class _Builder:
             self.aliases[name] = result
             if name in self._facts:
                 self._facts[result] = self._facts[name]
+
+    def _item(self, sequence: str, position: str) -> str:
+        """One part of a SplitToSequence. Only such a sequence is known, and only parts at fixed positions."""
+        if sequence not in self._sequences or (part := self.known(position)) is None:
+            raise Unsupported("it takes an item of a sequence whose position is not fixed")
+        (x, *split), attrs = self._sequences[sequence]
+        axis = attrs.get("axis", 0)
+        if any(split):
+            return self("Part", x, *split, part=int(part), axis=axis)
+        item = self("Part", x, part=int(part), axis=axis, split=1)
+        return item if attrs.get("keepdims", 1) else self("Squeeze", item, axes=(axis,))
 
     def __call__(self, op: str, *inputs: str, still: bool = False, **attrs: Any) -> str:
         names = SETTINGS.get(op, {})
@@ -156,8 +187,8 @@ class _Builder:
     def producer(self, name: str) -> str:
         return self._producers.get(name, "")
 
-    def is_zero(self, name: str) -> bool:
-        return name in self.fixed and not self.constants[name].any()
+    def known(self, name: str) -> torch.Tensor | None:
+        return self.constants[name] if name in self.fixed else None
 
 
 def _attribute(attribute: ir.Attr) -> Any:

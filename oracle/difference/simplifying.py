@@ -1,16 +1,14 @@
 """Rewrites that leave a program's output as it is, and spare every probe some work."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
 
+from .operators import reduced_axes
 from .program import Node, Program
-
-# Each output value of these depends on the operands' values at its own place alone.
-_BY_PLACE = {"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Exp", "Erf", "Tanh", "Sigmoid", "Relu", "Clip", "Cast"}
-_NORMS = {"Centre", "Spread", "Standardize"}
+from .rules import rule_for
 
 # An axis, counted from the end, and the one place along it that is needed: the first or the last.
 Place = tuple[int, int]
@@ -25,6 +23,32 @@ def pooled_first(program: Program) -> Program:
         if (relu.op, pool.op) == ("Relu", "MaxPool") and alone:
             nodes[at] = replace(pool, inputs=relu.inputs, output=relu.output)
             nodes[at + 1] = replace(relu, inputs=pool.inputs, output=pool.output)
+    return replace(program, nodes=tuple(nodes))
+
+
+def fusable_together(program: Program, values: Mapping[str, torch.Tensor]) -> Program:
+    """Put off each node that acts by place until its result is needed, so that such nodes follow one another.
+
+    Those that are due at once go from small to large. `values` give the sizes.
+    """
+    nodes: list[Node] = []
+    pending: dict[str, Node] = {}
+
+    def release(names: Iterable[str]) -> None:
+        due, wanted = [], list(names)
+        while wanted:
+            if (node := pending.pop(wanted.pop(), None)) is not None:
+                due.append(node)
+                wanted += node.inputs
+        nodes.extend(sorted(due, key=lambda node: (values[node.output].numel(), program.positions[node])))
+
+    for node in program.nodes:
+        if rule_for(node.op, jumps=False).fusion == "place" and not node.late and values[node.output].numel():
+            pending[node.output] = node
+        else:
+            release([*node.inputs, *(name for _, name in node.late)])
+            nodes.append(node)
+    release([program.output])
     return replace(program, nodes=tuple(nodes))
 
 
@@ -69,6 +93,8 @@ def _through(node: Node, place: Place, values: Mapping[str, torch.Tensor]) -> li
     axis, ranks = place[0], [values[name].ndim for name in node.inputs]
     if node.op == "MatMul":
         return [place, None] if axis == -2 and min(ranks) > 1 else None
-    if node.op in _BY_PLACE or (node.op in _NORMS and axis + ranks[0] not in dict(node.attrs)["axes"]):
+    fusion, attrs = rule_for(node.op, jumps=False).fusion, dict(node.attrs)
+    is_mean = fusion == "mean" and "axes" in attrs and attrs.get("keepdims", 1)
+    if fusion == "place" or node.op == "Cast" or (is_mean and axis + ranks[0] not in reduced_axes(ranks[0], attrs["axes"])):
         return [place if rank >= -axis else None for rank in ranks]
     return None

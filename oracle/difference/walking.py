@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from ..engine import Group, Stack, evenly
-from .change import Change, Index, widened
+from .change import Change, Index, as_float32, memory_order, widened_stack
 from .route import Segment
 
 Tensor = torch.Tensor
@@ -28,7 +28,12 @@ class Party:
 
 
 # The changes that leave a party's next segment, from those that enter it.
-Step = Callable[[Party, list[Change]], list[Change]]
+Step = Callable[[Party, Sequence[Change]], list[Change]]
+
+
+def on_device(numbers: Sequence[int] | Tensor, device: torch.device) -> Tensor:
+    """Indices on a device. A plain copy would wait until the device had done all its work."""
+    return torch.as_tensor(numbers).to(device, non_blocking=True)
 
 
 def starts(
@@ -47,7 +52,7 @@ def _start(group: Group, values: Mapping[str, Tensor], size: float) -> tuple[dic
         vectors = {name: group.vectors(name, values[name]) for name in group.names}
         return {name: Change(d if size == 1 else d * size) for name, d in vectors.items()}, {}
     (name,) = group.names
-    shape, flat = values[name].shape, flat.to(values[name].device)[:, None]
+    shape, flat = values[name].shape, on_device(flat, values[name].device)[:, None]
     index = {axis: flat // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape) if length > 1}
     pins = tuple((axis - len(shape), axis) for axis in index)
     return {name: Change(values[name].new_full((len(flat), *[1] * len(shape)), size), pins)}, index
@@ -70,9 +75,8 @@ def walk(parties: Sequence[Party], step: Step, most: Callable[[Segment], int], o
                 elif 2 * sum(len(other.places) for other in waiting[key]) > room:
                     ready.append(_joined(waiting.pop(key)))
         elif output in party.changes:
-            d, pins = party.changes[output]
-            wide = torch.vmap(lambda one, at: widened(Change(one, pins), like.shape, at)) if pins else None
-            result[party.places] = wide(d, party.index) if wide else d.float()
+            d = widened_stack(party.changes[output], like, party.index, torch.float32)
+            result.index_copy_(0, on_device(party.places, like.device), as_float32(d))
 
     for party in parties:
         arrive(party)
@@ -86,9 +90,9 @@ def walk(parties: Sequence[Party], step: Step, most: Callable[[Segment], int], o
 
 def _advanced(party: Party, step: Step) -> Party:
     segment = party.way[0]
-    leaving = step(party, [party.changes[segment.names[place]] for place in segment.entering])
+    leaving = step(party, [party.changes[name] for name in segment.entering])
     changes = {name: change for name, change in party.changes.items() if name not in segment.finished}
-    changes.update(zip((segment.names[place] for place in segment.leaving), leaving, strict=True))
+    changes.update(zip(segment.leaving, leaving, strict=True))
     index = {source: party.index[source] for change in changes.values() for _, source in change.pins}
     return Party(party.places, party.way[1:], changes, index)
 
@@ -121,5 +125,5 @@ def _joined(parties: Sequence[Party]) -> Party:
 
 def _cat(parts: Sequence[Tensor]) -> Tensor:
     """In the first one's order in memory, which `torch.cat` would lose."""
-    axes = [0, *sorted(range(1, parts[0].ndim), key=parts[0].stride().__getitem__, reverse=True)]
+    axes = [0, *(1 + axis for axis in memory_order(parts[0][0]))]
     return torch.cat([part.permute(axes) for part in parts]).permute([axes.index(axis) for axis in range(len(axes))])

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+_TRANSPOSED = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
 
 
 class Windows(NamedTuple):
@@ -68,37 +69,22 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
 
 
 def convolve(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> torch.Tensor:
-    return _convolve(*_arguments(x, weight, attrs))
-
-
-def convolve_stack(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> torch.Tensor:
-    """For use under vmap, where only x is stacked. torch's own rule would have each size of stack compiled anew."""
-    run = torch.ops.zoracle.convolve if torch.compiler.is_compiling() else _convolve
-    y: torch.Tensor = run(*_arguments(x, weight, attrs))
-    return y
-
-
-def _arguments(x: torch.Tensor, weight: torch.Tensor, attrs: Mapping[str, Any]) -> tuple[Any, ...]:
     geometry = windows(x.shape[2:], weight.shape[2:], attrs)
     even = geometry.before == geometry.after
     x, padding = (x, geometry.before) if even else (geometry.padded(x), (0,) * len(geometry.before))
-    return channels_last(x), channels_last(weight), geometry.strides, padding, geometry.dilations, attrs.get("group", 1)
+    settings = geometry.strides, padding, geometry.dilations, attrs.get("group", 1)
+    return _CONVOLUTIONS[x.ndim](channels_last(x), channels_last(weight), None, *settings)
 
 
-def _convolve(x: torch.Tensor, weight: torch.Tensor, *settings: Any) -> torch.Tensor:
-    return _CONVOLUTIONS[x.ndim](x, weight, None, *settings)
-
-
-def _as_one_batch(_: Any, stacked: tuple[Any, ...], x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, int]:
-    x = x.movedim(stacked[0], 0)
-    return _convolve(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]), 0
-
-
-torch.library.define(
-    "zoracle::convolve", "(Tensor x, Tensor w, int[] strides, int[] pads, int[] gaps, int groups) -> Tensor"
-)
-torch.library.impl("zoracle::convolve", "default", _convolve)
-torch.library.register_vmap("zoracle::convolve", _as_one_batch)
+def convolve_transposed(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    rank = x.ndim - 2
+    if "output_shape" in attrs or attrs.get("auto_pad", "NOTSET").startswith("SAME"):
+        raise NotImplementedError("a ConvTranspose that works out its own padding")
+    strides, dilations = attrs.get("strides", (1,) * rank), attrs.get("dilations", (1,) * rank)
+    pads, extra = attrs.get("pads", (0,) * 2 * rank), attrs.get("output_padding", (0,) * rank)
+    whole = _TRANSPOSED[x.ndim](channels_last(x), weight, None, strides, 0, 0, attrs.get("group", 1), dilations)
+    ends = [amount for axis in reversed(range(rank)) for amount in (-pads[axis], extra[axis] - pads[rank + axis])]
+    return F.pad(whole, ends) if any(ends) else whole
 
 
 def max_pool(x: torch.Tensor, **attrs: Any) -> torch.Tensor:

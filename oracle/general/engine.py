@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from ...core.probes import Probes, WeightCoordinates, WeightDirections, WeightProbes
-from ..engine import Group, Scorer, Stack, Tensors
+from ..engine import Group, Stack, Tensors
 from ..hardware import Hardware
 from ..loading.graph import name_of, to_torch
 from ..loading.prepare import Prepared
@@ -71,8 +71,8 @@ class GeneralPass:
         kept = sum(x.numel() for name, x in self._values.items() if name in self._engine.survey.by_row)
         return self._engine.hardware.stack(self._largest, 2 * own, kept=kept)
 
-    def differences(self, stack: Stack, mu: float, scorer: Scorer) -> torch.Tensor:
-        return scorer.differences(torch.cat([self._probed(group, mu) for group in stack]))
+    def probed(self, stack: Stack, mu: float) -> torch.Tensor:
+        return torch.cat([self._probed(group, mu) for group in stack])
 
     def _probed(self, group: Group, mu: float) -> torch.Tensor:
         """The outputs: [probes, rows, ...]."""

@@ -13,7 +13,9 @@ from ...core.plugin import summed
 from ...core.query import Answer
 from ...protos.errors import TooLarge
 from ..engine import Group, Tensors, stacks
-from .plan import Chunk, Plan, audited
+from .chooser import Choice
+from .chunk import Chunk
+from .plan import Plan
 
 _OUT_OF_MEMORY = re.compile("out of memory|(can't|failed to) allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
@@ -26,7 +28,7 @@ def answer(plan: Plan, offset: Tensors) -> Iterator[Answer]:
     real, device = plan.model.real_names, plan.engine.device
     own = {real.get(name, name): delta.to(device) for name, delta in offset.items()}
     whole = summed({name: x.to(device) for name, x in plan.mount.offset.items()}, own)
-    yield from _Answering(audited(plan, whole), whole).blocks()
+    yield from _Answering(plan, whole).blocks()
 
 
 class _Answering:
@@ -71,19 +73,22 @@ class _Answering:
         plan, held = self._plan, self._plan.model.held
         size = rest.rows * plan.kept_bytes_a_row + sum(delta.nbytes for delta in self._offset.values())
 
-        def chunk() -> Chunk:
-            return held.get(self, size, lambda: Chunk(plan, self._offset, rest.first_row, rest.rows))
+        def started() -> Choice:
+            rows = slice(rest.first_row, rest.first_row + rest.rows)
+            return plan.model.chooser.choice(Chunk(plan, self._offset, rows))
+
+        def choice() -> Choice:
+            return held.get(self, size, started)
 
         def most(group: Group) -> int:
-            return min(chunk().run.stack(group), self._most_probes)
+            return min(choice().stack(group), self._most_probes)
 
         try:
-            chunk()
-            unprobed, rest.unprobed = chunk().unprobed() if rest.unprobed else Answer(), False
+            unprobed, rest.unprobed = choice().unprobed() if rest.unprobed else Answer(), False
             yield unprobed
             for stack in stacks(self._groups_left(rest), most):
                 rest.stack = sum(group.count for group in stack)
-                yield self._block(chunk().differences(stack), rest)
+                yield self._block(choice().differences(stack), rest)
                 rest.probe += rest.stack
         finally:
             held.drop(self)

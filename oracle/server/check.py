@@ -79,7 +79,7 @@ def model_report(model: Model) -> ModelReport:
         "weights": description.weights_shared,
     }
     exposes = [f"{kind}: {text}" for kind, text in _EXPOSES.items() if kind in description.queries or offered.get(kind)]
-    narrow = str(model.difference.precision.narrow).removeprefix("torch.") if model.difference else "float32"
+    narrow = str(model.chooser.narrow).removeprefix("torch.")
     return ModelReport(description, model.prepared.head.declared, narrow, tuple(notes), tuple(exposes))
 
 

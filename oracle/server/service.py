@@ -99,7 +99,7 @@ class Service:
         seen, query, order = self._read(messages, call, caller)
         if not streams and not is_quick(query, seen.description):
             raise errors.TooLarge("the answer may not fit in one message; use Query")
-        planned = plan(seen.model, query, seen.mount)
+        planned = plan(seen.model, query, seen.mount, caller.key)
         work = _work(planned, seen.model.offsets.find(query.offset, caller.key))
         ledger = self.ledger
         charge = ledger.charge(order)

@@ -83,6 +83,7 @@ SERVING: Group = {
     "share_weights": (bool, "Let callers read the tunable tensors."),
     "share_outputs": (bool, "Let callers ask for logits or probabilities."),
     "path": (str, "How to answer probes: auto, difference or general."),
+    "deterministic": (bool, "Give the same bits for the same query, at a cost in speed."),
     **ENGINE,
 }
 

@@ -16,6 +16,7 @@ class Case(NamedTuple):
     reference: object  # (h, weights) -> z
     weights: dict = {}  # noqa: RUF012  name -> shape
     opset: int = 20
+    jumps: bool = False  # and so keeps out of 16 bits
 
 
 def ints(name, *values):
@@ -149,11 +150,16 @@ CASES = {
     "Softsign": unary("Softsign", F.softsign),
     "Mish": unary("Mish", F.mish),
     "Exp": unary("Exp", torch.exp),
-    "Sin": unary("Sin", torch.sin),
+    **{op: unary(op, getattr(torch, op.lower())) for op in ("Sin", "Cos", "Atan", "Sinh", "Cosh", "Asinh")},
     "Sqrt": of_positive("Sqrt", torch.sqrt),
     "Log": of_positive("Log", torch.log),
     "Reciprocal": of_positive("Reciprocal", torch.reciprocal),
     "Pow": Case(number("three", 3) + "z = Pow(h, three)", lambda h, w: h**3),
+    "Pow of a root": Case(
+        number("one", 1) + number("e", -0.5) + "a = Abs(h) p = Add(a, one) z = Pow(p, e)",
+        lambda h, w: (h.abs() + 1).rsqrt(),
+    ),
+    "Pow with no formula": Case(number("four", 4) + "z = Pow(h, four)", lambda h, w: h**4, jumps=True),
     "Softmax": unary("Softmax", lambda h: h.softmax(-1)),
     "Softmax over channels": unary("Softmax<axis = 1>", lambda h: h.softmax(1)),
     "Softmax saturated": Case(number("k", 60) + "m = Mul(h, k) z = Softmax(m)", lambda h, w: (60 * h).softmax(-1)),
@@ -194,6 +200,9 @@ CASES = {
     "LayerNormalization of a row": Case(
         "z = LayerNormalization<axis = 1>(h, g)", lambda h, w: F.layer_norm(h, (4, 6, 6), w["g"]), {"g": (4, 6, 6)}
     ),
+    "RMSNormalization": Case(
+        "z = RMSNormalization(h, g)", lambda h, w: F.rms_norm(h, (6,), w["g"], 1e-5), {"g": (6,)}, 23
+    ),
     "MaxPool": pool("MaxPool", "kernel_shape = [2, 2], strides = [2, 2]", lambda h: F.max_pool2d(h, 2)),
     "MaxPool overlapping": pool(
         "MaxPool",
@@ -218,6 +227,8 @@ CASES = {
     "ReduceSum": reduction("ReduceSum", (1,), 1, torch.sum),
     "ReduceMax": reduction("ReduceMax", (2,), 0, torch.amax),
     "ReduceMin": reduction("ReduceMin", (3,), 0, torch.amin),
+    "ReduceProd": reduction("ReduceProd", (1,), 0, lambda h, axes, keep: h.prod(1)),
+    "ReduceLogSumExp": reduction("ReduceLogSumExp", (2, 3), 1, torch.logsumexp),
     "ReduceL2": reduction("ReduceL2", (1, 3), 1, lambda h, axes, keep: h.norm(dim=axes, keepdim=keep)),
     "Pad": Case(
         ints("p", 0, 1, 0, -1, 0, 2, 1, 0) + number("v", 3) + "z = Pad(h, p, v)",
@@ -269,11 +280,45 @@ CASES = {
         lambda h, w: w["v"][[0, 2], [1, 0]] @ h,
         {"v": (3, 2, 6)},
     ),
+    "ScatterND": Case(
+        "i = Constant<value = int64[2, 1] {3, 1}>() t = Transpose<perm = [1, 0, 2, 3]>(h) u = GatherND(t, i) "
+        "m = Mul(u, v) s = ScatterND(t, i, m) z = Transpose<perm = [1, 0, 2, 3]>(s)",
+        lambda h, w: torch.stack([h[:, n] * (w["v"] if n % 2 else 1) for n in range(4)], 1),
+        {"v": (6,)},
+    ),
+    "SplitToSequence": Case(
+        "n = Constant<value_int = 3>() i = Constant<value_int = 0>() j = Constant<value_int = -1>() "
+        "s = SplitToSequence<axis = 3>(h, n) a = SequenceAt(s, i) b = SequenceAt(s, j) z = Mul(a, b)",
+        lambda h, w: h[..., :3] * h[..., 3:],
+    ),
+    "Resize": Case(
+        ints("s", 9, 4) + 'z = Resize<mode = "linear", axes = [2, 3]>(h, , , s)',
+        lambda h, w: F.interpolate(h, (9, 4), mode="bilinear"),
+    ),
+    "ConvTranspose": Case(
+        "z = ConvTranspose<strides = [2, 3], pads = [1, 0, 1, 0], output_padding = [1, 2], group = 2>(h, v, b)",
+        lambda h, w: F.conv_transpose2d(h, w["v"], w["b"], (2, 3), (1, 0), (1, 2), 2),
+        {"v": (4, 3, 3, 2), "b": (6,)},
+    ),
+    "Range": Case(
+        "i = Constant<value_int = 0>() j = Constant<value_int = 1>() s = Shape(h) n = Gather(s, j) "
+        "r = Range(i, n, j) f = CastLike(r, h) t = Transpose<perm = [0, 2, 3, 1]>(h) z = Mul(t, f)",
+        lambda h, w: h.movedim(1, 3) * torch.arange(4),
+    ),
+    "Equal": Case(
+        ints("a", 3) + "m = ReduceMax(h, a) e = Equal(h, m) f = Cast<to = 1>(e) z = Mul(h, f)",
+        lambda h, w: h * (h == h.amax(3, True)),
+        jumps=True,
+    ),
     "Where on a comparison": Case(
-        number("zero", 0) + "c = Greater(h, zero) s = Sin(h) z = Where(c, h, s)", lambda h, w: h.where(h > 0, h.sin())
+        number("zero", 0) + "c = Greater(h, zero) s = Sin(h) z = Where(c, h, s)",
+        lambda h, w: h.where(h > 0, h.sin()),
+        jumps=True,
     ),
     "ArgMax": Case(
-        "i = ArgMax<axis = 3>(h) z = GatherElements<axis = 3>(h, i)", lambda h, w: h.gather(3, h.argmax(3, True))
+        "i = ArgMax<axis = 3>(h) z = GatherElements<axis = 3>(h, i)",
+        lambda h, w: h.gather(3, h.argmax(3, True)),
+        jumps=True,
     ),
     "Einsum": Case(
         'z = Einsum<equation = "nchw,cd->ndh">(h, v)', lambda h, w: h.sum(3).mT.matmul(w["v"]).mT, {"v": (4, 3)}

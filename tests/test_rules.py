@@ -16,9 +16,11 @@ from zoracle.client import connect
 from zoracle.core.probes import InputDirections
 from zoracle.core.signs import signs
 from zoracle.oracle import serve
-from zoracle.oracle.difference import precision, products
+from zoracle.oracle.difference import products
 from zoracle.oracle.difference.lowering import LOWERINGS
 from zoracle.oracle.difference.rules import RULES
+from zoracle.oracle.queries import chooser
+from zoracle.oracle.queries.chunk import Way
 
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
 ROWS, CLASSES = 6, 5
@@ -79,13 +81,13 @@ def errors(name, folder, mus, **options):
 @pytest.fixture
 def unaudited(monkeypatch):
     """Have the audit only set the scale, so that it cannot hide a rule's own error behind float32."""
-    monkeypatch.setattr(precision, "_AUDITED", 2)
-    monkeypatch.setattr(precision, "_MARGIN", 1e9)
+    monkeypatch.setattr(chooser, "_FIRST_CHECK", 0)
+    monkeypatch.setattr(chooser, "_NARROW_MARGIN", 1e9)
 
 
 def test_every_rule_and_lowering_has_a_case():
     used = {op for case in CASES.values() for op in re.findall(r"= (\w+)[<(]", case.nodes)} | set(CASES)
-    assert {*RULES, *LOWERINGS} - used == {"Standardize"}  # which every normalisation is lowered to
+    assert {*RULES, *LOWERINGS} - used == {"Square", "Drift", "Recentre"}  # which normalisations are lowered to
 
 
 @pytest.mark.parametrize("carried", TOLERANCE)
@@ -94,7 +96,10 @@ def test_rule_matches_float64(name, carried, tmp_path, unaudited, record_propert
     found, model = errors(name, tmp_path, (1e-4, 5e-3, 0.5), path="difference", precision=carried)
     record_property("error", max(found.values()))
     assert {key: error for key, error in found.items() if not error < TOLERANCE[carried]} == {}
-    assert model.difference.precision.carried.most_common(1)[0][0] == getattr(torch, carried)
+    if CASES[name].jumps:
+        assert Way.NARROW not in model.chooser.shares
+    else:
+        assert model.chooser.shares[Way.FLOAT32 if carried == "float32" else Way.NARROW] > 0.9
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -111,7 +116,7 @@ def test_general_path_matches_to_float32_rounding(name, device, tmp_path, record
 def test_compiled_rules_are_as_exact(name, tmp_path, caplog):
     found, model = errors(name, tmp_path, (1e-4, 0.5), path="difference", precision="float32", compile="always")
     assert max(found.values()) < TOLERANCE["float32"]
-    assert model.difference.kernels.compiled > 0
+    assert model.difference.kernels.compiled_runs > 0
     assert "without torch.compile" not in caplog.text
 
 

@@ -38,6 +38,12 @@ class Shared(NamedTuple):
     carry: torch.dtype
     rounded: dict[int, Tensor]
 
+    def carried(self, x: Tensor) -> Tensor:
+        """A base value in the type of the products, converted once for all the stacks of its pass."""
+        if id(x) not in self.rounded and x.dtype != self.carry:
+            self.rounded[id(x)] = x.to(self.carry)
+        return x if x.dtype == self.carry else self.rounded[id(x)]
+
 
 class Site(NamedTuple):
     """One node under one probe: all that a rule may look at. `changes` has None for an operand that does not move.
@@ -75,12 +81,8 @@ class Site(NamedTuple):
         return ds[operand] if operand in self.spare else ds[operand].clone()
 
     def carried(self, x: Tensor) -> Tensor:
-        """A tensor in the type of the products. A base operand is converted once for all stacks."""
-        if x.dtype == self.carry or not any(x is operand for operand in self.x):
-            return x.to(self.carry)
-        if id(x) not in self.shared.rounded:
-            self.shared.rounded[id(x)] = x.to(self.carry)
-        return self.shared.rounded[id(x)]
+        """A tensor, which may be a base operand, in the type of the products."""
+        return self.shared.carried(x) if any(x is operand for operand in self.x) else x.to(self.carry)
 
     def at(self, x: Tensor, pins: Pins, read: bool) -> Tensor:
         """The slice of a base value under the pins; of floats that are not `read`, any slice of its shape."""
@@ -109,7 +111,7 @@ def pick(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def as_float32(d: Tensor) -> Tensor:
-    """A change in the type that rules compute in. A ReLU could hide float16's overflow to −∞, so that becomes a NaN."""
+    """A tensor in the type that rules compute in. A ReLU could hide float16's overflow to −∞, so that becomes a NaN."""
     if d.dtype == torch.float16:
         return torch.where(d.isinf(), torch.nan, d.float())
     return d.float() if d.is_floating_point() else d

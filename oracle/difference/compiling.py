@@ -66,7 +66,9 @@ def save(form: Form, file: Path) -> None:
     # The caller keeps to the form, and guards would refuse every axis of size 1.
     options = _options() | {"guard_filter_fn": lambda guards: [False] * len(guards)}
     traced: Any = torch.compile(kernel, fullgraph=True, dynamic=True, options=options)
-    compiled = traced.aot_compile((tuple(example), {}))
+    # Only sizes vary. The numbers in the form and the formulas are constants.
+    with torch._dynamo.config.patch(specialize_float=True, specialize_int=True):
+        compiled = traced.aot_compile((tuple(example), {}))
     compiled.disable_guard_check()
     for trial in (sizes, [1] * (rank - 1) + sizes[-1:], [2] * (rank - 1) + [PACK if form.packed else 3]):
         arguments = _example(form, trial)

@@ -62,6 +62,6 @@ def evaluate(form: Form, steps: Sequence[Step], mu: Tensor, tensors: Sequence[Te
     shapes = [mean if "axes" in dict(step.attrs) else whole for step in steps]
 
     entering = [Change(as_float32(d)) for d in tensors[: len(form.entering)]]
-    xs = [*tensors[len(form.entering) :], mu.view([1] * rank)]
+    xs = [*map(as_float32, tensors[len(form.entering) :]), mu.view([1] * rank)]
     changes = applied(steps, shapes, xs, entering, Shared(mu, getattr(torch, form.carry), {}), {}, [])
     return [changes[place].d.to(getattr(torch, dtype)) for place, dtype in form.results]

@@ -19,8 +19,9 @@ _TINY = 1e-30
 
 
 def relu(x: Tensor, d: Tensor, mu: Tensor) -> Tensor:
-    kink = (x * (-1 / mu)).clamp_max_(_FAR)
-    return d.clamp_min_(kink).sub_(kink.relu_())
+    """A value that is off must first make up its way to the kink. One that is on can fall only as far as the kink."""
+    height = x * (1 / mu)
+    return d.sub_((-height).relu_()).clamp_min_(height.relu_().neg_())
 
 
 def leaky_relu(x: Tensor, d: Tensor, mu: Tensor, alpha: float = 0.01) -> Tensor:

@@ -18,7 +18,7 @@ Compile = Literal["auto", "always", "never"]
 _WORTH_SECONDS = 1.0
 # A call to torch takes as long as so many values do. Chains that are all smaller than that gain little.
 _CALL_VALUES = {"cpu": 1 << 15, "cuda": 1 << 22}
-_LARGE = 1 << 15
+_LEAST_VALUES, _LARGE = 1 << 13, 1 << 15
 # A form that has done less of the work than this is left eager.
 _LEAST_SHARE = 0.01
 _MOST_FORMS = 1024
@@ -40,6 +40,9 @@ class Kernels:
 
     def run(self, layout: Layout, mu: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
         form, values = layout.form, len(tensors[0]) * layout.values_per_probe
+        # On a CPU, a kernel's threads take longer to meet than the eager rules take over so few values.
+        if self._compile == "auto" and mu.is_cpu and values < _LEAST_VALUES:
+            return evaluate(form, layout.steps, mu, tensors)
         if self._compile == "always":
             compiler().wait_for(form)
         elif self._compile == "auto" and self._counting:

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import torch
 
 from .chains import Chain, Shape, Step
-from .change import memory_order
+from .change import Shared, memory_order
 from .forms import PACK, Form, Operand
 from .rules import rule_for
 
 Tensor = torch.Tensor
-# Shorter lanes are slow, so several lines are folded into one.
-_LEAST_LANES = 128
+# Shorter lanes are slow, so several lines are folded into one. A mean reads memory in order only if they are short.
+_LEAST_LANES = 64
 # A mean over lines is taken in blocks of at most so many, which keeps its digits and gives every core a share.
-_BLOCK = 256
+_BLOCK = 64
 
 
 class _View(NamedTuple):
@@ -38,7 +38,9 @@ class Layout:
     def __init__(self, chain: Chain, ds: Sequence[Tensor], xs: Sequence[Tensor], carry: torch.dtype) -> None:
         assert chain.span is not None
         self._chain, self._span = chain, chain.span
-        self.read = _bases_read(chain, xs)
+        narrow = any(d.dtype != torch.float32 for d in ds)
+        self._coarse = _bases_read(chain, xs, narrow)
+        self.read = list(self._coarse)
         rank = len(chain.span.shape)
         shapes = [d.shape[1:] for d in ds] + [xs[place].shape for place in self.read]
         padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
@@ -57,7 +59,7 @@ class Layout:
 
         means_lines = self._span.fusion == "mean" and along == [False] * (len(along) - 2) + [True, False]
         may_fold = len(sizes) > 1 and (means_lines or not any(along)) and all(own[-1] >= own[-2] for own in has)
-        fold = _fold(*sizes[-2:]) if may_fold else 1
+        fold = _fold(*sizes[-2:], PACK if means_lines else _LEAST_LANES) if may_fold else 1
         if fold > 1:
             sizes[-2:] = sizes[-2] // fold, sizes[-1] * fold
         repeats = [fold if fold > 1 and own[-1] and not own[-2] else 1 for own in has]
@@ -69,12 +71,11 @@ class Layout:
 
         packed = bool(sizes) and sizes[-1] % PACK == 0
         self._views = [_view(shape, sizes, own, times, packed) for shape, own, times in zip(padded, has, repeats, strict=True)]
-        tensors = [*ds, *(xs[place] for place in self.read)]
-        operands = [Operand(_name(x.dtype), (n < len(ds), *own)) for n, (x, own) in enumerate(zip(tensors, has, strict=True))]
+        dtypes = [d.dtype for d in ds] + [carry if self._coarse[place] else xs[place].dtype for place in self.read]
+        operands = [Operand(_name(dtypes[number]), (number < len(ds), *own)) for number, own in enumerate(has)]
         axes = tuple(1 + axis for axis, is_along in enumerate(along) if is_along)
         self.steps = tuple(_renumbered(step, self.read, axes) for step in chain.steps)
         # Small results, such as statistics, come from changes in float32 and keep all their digits.
-        narrow = any(d.dtype != torch.float32 for d in ds)
         self._is_mean = [_is_mean(chain.steps[place - len(ds)]) for place in chain.leaving.values()]
         types = [_name(carry if narrow and not is_mean else torch.float32) for is_mean in self._is_mean]
         self.form = Form(
@@ -92,9 +93,9 @@ class Layout:
     def changes(self, ds: Sequence[Tensor]) -> list[Tensor]:
         return [self._viewed(d, view) for d, view in zip(ds, self._views, strict=False)]
 
-    def bases(self, xs: Sequence[Tensor]) -> list[Tensor]:
-        views = self._views[len(self._chain.entering) :]
-        return [self._viewed(xs[place][None], view) for place, view in zip(self.read, views, strict=True)]
+    def bases(self, xs: Sequence[Tensor], shared: Shared) -> list[Tensor]:
+        read = (shared.carried(xs[place]) if coarse else xs[place] for place, coarse in self._coarse.items())
+        return [self._viewed(x[None], view) for x, view in zip(read, self._views[len(self.form.entering) :], strict=True)]
 
     def restored(self, results: Sequence[Tensor]) -> list[Tensor]:
         """The results as [probes, *shape], each with its value's own shape."""
@@ -116,12 +117,18 @@ class Layout:
         return x.contiguous().view(count, *view.final)
 
 
-def _bases_read(chain: Chain, xs: Sequence[Tensor]) -> list[int]:
-    read: dict[int, None] = {}
+def _bases_read(chain: Chain, xs: Sequence[Tensor], narrow: bool) -> dict[int, bool]:
+    """For each, whether to read it in 16 bits. Memory is the limit of most kernels, so that pays for large ones."""
+    assert chain.span is not None
+    read: dict[int, bool] = {}
     for step in chain.steps:
-        reads = rule_for(step.op, step.jumps).reads([place is not None for place in step.changes])
-        read |= {place: None for place, r in zip(step.bases, reads, strict=True) if r or not xs[place].is_floating_point()}
-    return list(read)
+        rule = rule_for(step.op, step.jumps)
+        for place, is_read in zip(step.bases, rule.reads([place is not None for place in step.changes]), strict=True):
+            is_float = xs[place].is_floating_point()
+            if is_read or not is_float:
+                coarse = narrow and is_float and rule.coarse and xs[place].shape == chain.span.shape
+                read[place] = coarse and read.get(place, True)
+    return read
 
 
 def _is_mean(step: Step) -> bool:
@@ -135,14 +142,14 @@ def _renumbered(step: Step, read: Sequence[int], axes: tuple[int, ...]) -> Step:
     return step._replace(attrs=attrs, bases=tuple(read.index(place) if place in read else -1 for place in step.bases))
 
 
-def _fold(lines: int, lanes: int) -> int:
-    """How many lines to take as one: best of all, enough to make long lanes that can be packed."""
-    folds = [fold for fold in range(1, 1 + max(PACK, 2 * _LEAST_LANES // lanes)) if lines % fold == 0]
-    return max(folds, key=lambda fold: (fold * lanes % PACK == 0, min(fold * lanes, _LEAST_LANES), -fold))
+def _fold(lines: int, lanes: int, least: int) -> int:
+    """How many lines to take as one: best of all, enough to make the `least` lanes, and such as can be packed."""
+    folds = [fold for fold in range(1, 1 + max(PACK, 2 * least // lanes)) if lines % fold == 0]
+    return max(folds, key=lambda fold: (fold * lanes % PACK == 0, min(fold * lanes, least), -fold))
 
 
 def _block(lines: int) -> int:
-    return next((block for block in range(min(lines, _BLOCK), _BLOCK // 16, -1) if lines % block == 0), lines)
+    return next((block for block in range(min(lines, _BLOCK), _BLOCK // 8, -1) if lines % block == 0), lines)
 
 
 def _view(padded: Shape, sizes: Sequence[int], has: Sequence[bool], repeats: int, packed: bool) -> _View:

@@ -37,7 +37,8 @@ class Rule(NamedTuple):
 
     A `fresh` rule gives a whole tensor that is new, or a spare operand's: never a view, or a tensor still in use.
     One with a `fusion` can be compiled together with its neighbours. When one of the operands that it `passes` is
-    alone in moving, its change is the output's too. A `fragile` rule needs more digits than 16 bits have.
+    alone in moving, its change is the output's too. A `fragile` rule needs more digits than 16 bits have. A `coarse`
+    one loses no more by reading its base operands in 16 bits than by getting its changes so.
     """
 
     apply: Callable[[Site], Change]
@@ -46,6 +47,7 @@ class Rule(NamedTuple):
     fusion: Fusion | None = None
     passes: tuple[int, ...] = ()
     fragile: bool = False
+    coarse: bool = False
 
 
 def across(
@@ -208,18 +210,18 @@ RULES: dict[str, Rule] = {
     "Gather": Rule(products.gather, _none),
     "Add": _sum(1),
     **dict.fromkeys(("Sub", "Recentre"), _sum(-1)),
-    "Mul": _by_place(_mul, _the_other, fresh=True),
+    "Mul": _by_place(_mul, _the_other, fresh=True, coarse=True),
     "Div": _by_place(_div, lambda moving: (moving[1], True), fresh=True),
     "Max": _by_place(lambda site, xs, ds: formulas.maximum(xs, _zeros_for_still(xs, ds), site.mu)),
     "Min": _by_place(_minimum),
-    "Square": _by_place(lambda site, xs, ds: formulas.square(xs[0], ds[0], site.mu), fresh=True),
+    "Square": _by_place(lambda site, xs, ds: formulas.square(xs[0], ds[0], site.mu), fresh=True, coarse=True),
     "Sqrt": _steep_at_zero(formulas.sqrt),
     "Log": _steep_at_zero(formulas.log),
     "Reciprocal": _steep_at_zero(formulas.reciprocal),
     "Exp": activation(formulas.exp),
-    "Relu": activation(formulas.relu),
-    "LeakyRelu": activation(formulas.leaky_relu),
-    "Abs": activation(formulas.absolute),
+    "Relu": activation(formulas.relu)._replace(coarse=True),
+    "LeakyRelu": activation(formulas.leaky_relu)._replace(coarse=True),
+    "Abs": activation(formulas.absolute)._replace(coarse=True),
     "Clip": activation(lambda x, d, mu, **ends: formulas.clip(x, d, mu, *bounds(**ends))),
     "Sigmoid": activation(formulas.sigmoid),
     "Tanh": activation(formulas.tanh),

@@ -70,7 +70,7 @@ class Runner:
         key = chain, shared.carry, *((d.dtype, d.stride()[1:]) for d in ds)
         layout = self.plans.get(key, functools.partial(Layout, chain, ds, xs, shared.carry))
         if layout not in self._viewed:
-            self._viewed[layout] = layout.bases(xs)
+            self._viewed[layout] = layout.bases(xs, shared)
         results = self.kernels.run(layout, shared.mu, [*layout.changes(ds), *self._viewed[layout]])
         return [Change(d) for d in layout.restored(results)]
 

@@ -1,8 +1,4 @@
-"""How exact and how fast the oracle is on one model file, against one pass for each probe.
-
-The passes are the model's graph in plain PyTorch, restarted at the first node that the probe reaches. They share the
-operators with the difference path, which are checked against ONNX Runtime at load, but none of its rules.
-"""
+"""How exact and how fast the oracle is on one model file, against one pass for each probe."""
 
 import dataclasses
 import functools
@@ -21,11 +17,12 @@ from ..core.progress import Reporter, Watcher
 from ..core.storage import PathLike
 from ..core.validation.moves import MU_RANGE
 from ..oracle import serve
-from ..oracle.difference import base
-from ..oracle.difference.operators import OPERATORS
 from ..oracle.model import Model
+from ..oracle.queries.chunk import Way
 from ..protos.errors import InvalidArgument
 from .speed import Coordinates, thinned
+from .speed.plain import Graph
+from .speed.work import places
 
 WAYS = ("auto", "float32", "float16", "bfloat16", "general")
 
@@ -86,14 +83,11 @@ def measure(
         tell(f"through gRPC: {way}")
         chosen_way = {"path": "general"} if way == "general" else {"path": "difference", "precision": way}
         with serve(source, **chosen_way, **settings) as server, connect(server.address) as model:
-            engine = next(iter(server.models.values())).difference
+            chooser = next(iter(server.models.values())).chooser
             for mu in mus:
+                chooser.answered.clear()
                 row = _row(way, mu, exact, functools.partial(_asked, model, batch, coordinates))
-                if engine is not None:
-                    carried = engine.precision.carried
-                    row = dataclasses.replace(row, narrow_share=1 - carried[torch.float32] / carried.total())
-                    carried.clear()
-                found.append(row)
+                found.append(dataclasses.replace(row, narrow_share=chooser.shares.get(Way.NARROW, 0.0)))
     batch_bytes = sum(x.nbytes for x in (*batch.inputs.values(), batch.targets))
     return Measured(about.device, len(exact[mus[0]]), found, step_bytes, batch_bytes)
 
@@ -108,29 +102,21 @@ def passes(model: Model, batch: Batch, coordinates: Coordinates, mu: float, dtyp
     engine = model.difference
     assert engine is not None and batch.targets is not None
 
-    def cast(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {
-            n: x.to(engine.device, dtype if x.is_floating_point() else x.dtype, copy=True) for n, x in tensors.items()
-        }
-
-    program = dataclasses.replace(engine.program, constants=cast(engine.program.constants))
-    loss, targets = next(iter(model.losses.values())), batch.targets.to(engine.device)
+    loss = functools.partial(next(iter(model.losses.values())), model.prepared.head)
 
     def run() -> torch.Tensor:
-        first, losses = base.run(program, cast(batch.inputs), {}, {}), []
+        assert batch.targets is not None
+        graph, targets = Graph(engine.program, dtype), batch.targets.to(engine.device)
+        inputs = {n: x.to(engine.device, dtype if x.is_floating_point() else x.dtype) for n, x in batch.inputs.items()}
+        (output, again), losses = graph.restarting(inputs), []
         for name, indices in coordinates.items():
-            weight, nodes = first.values[name], program.moved_by([name], still_too=True)
-            done = base.last_uses(dataclasses.replace(program, nodes=tuple(nodes)), ())
-            for index in zip(*(axis.tolist() for axis in torch.unravel_index(indices, weight.shape)), strict=True):
-                values, kept = dict(first.values), weight[index].clone()
+            weight = graph.weights[name]
+            for index in places(indices, weight):
+                kept = weight[index].clone()
                 weight[index] += mu
-                for node in nodes:
-                    values[node.output] = OPERATORS[node.op](*map(values.get, node.inputs), **dict(first.attrs[node]))
-                    for finished in done.get(node, ()):
-                        del values[finished]
-                losses.append(loss(model.prepared.head, values[program.output], targets).mean())
+                losses.append(loss(again(name), targets).mean())
                 weight[index] = kept
-        return (torch.stack(losses) - loss(model.prepared.head, first.values[program.output], targets).mean()).cpu()
+        return (torch.stack(losses) - loss(output, targets).mean()).cpu()
 
     return engine.hardware.compute(run)
 

@@ -8,7 +8,7 @@ from ...core.storage import replacing
 from ..budgets.charts import styled
 from .report import Speed
 
-_COLOURS = {"mix": "C0", "coordinates": "C0", "directions": "C1", "inputs": "C2"}
+_COLOURS = {"mix": "C0", "coordinates": "C0", "directions": "C1", "central": "C1", "inputs": "C2"}
 
 
 def draw(speed: Speed, path: Path) -> None:

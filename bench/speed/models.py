@@ -1,4 +1,4 @@
-"""The models that are timed. All have fresh weights: what they have learnt does not change the work."""
+"""The models that are timed. All have fresh weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -161,6 +161,7 @@ MODELS = {
     "resnet20": Subject(ResNet, _CIFAR),
     "resnet20-batch": Subject(ResNet, _CIFAR, batch_statistics=True),
     "resnet20-int8": Subject(ResNet, _CIFAR, int8=True),
+    "resnet32-batch": Subject(lambda: ResNet(32), _CIFAR, batch_statistics=True),
     "resnet56": Subject(lambda: ResNet(56), _CIFAR),
     "resnet50": Subject(_resnet50, _IMAGENET),
     "mobilenet": Subject(_mobilenet, _IMAGENET),

@@ -1,5 +1,6 @@
 """The two baselines: a model as anyone would run it, in the same process, with no server and nothing stacked."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from ...core.runtime import callers_session
+from ...oracle.difference import base
+from ...oracle.difference.program import Node, Program
 from ...oracle.loading.session import bind
 from ..networks import ResNet
 
@@ -50,6 +53,40 @@ class Loop:
         for block in self._blocks:
             inputs.append(block(inputs[-1]))
         return inputs[-1], lambda name: self(inputs[first := self._block_of(name)], first)
+
+
+class Graph:
+    """A file's graph in plain PyTorch, for a model that has no module. A pass restarts at the first node that moves.
+
+    It shares its operators with the difference path, which checks them against ONNX Runtime, but none of the rules.
+    """
+
+    def __init__(self, program: Program, dtype: torch.dtype) -> None:
+        constants = {n: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for n, x in program.constants.items()}
+        self._program, self._dtype = dataclasses.replace(program, constants=constants), dtype
+        self._done = base.last_uses(program, ())
+        self.weights = {name: constants[name] for name in program.tunable}
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        program = self._program
+        return base.run(program, {program.inputs[0]: x}, {}, self._done, dtype=self._dtype).values[program.output]
+
+    def restarting(self, x: torch.Tensor | Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, Restart]:
+        program = self._program
+        inputs = {program.inputs[0]: x} if isinstance(x, torch.Tensor) else x
+        first = base.run(program, inputs, {}, {}, dtype=self._dtype)
+
+        @functools.cache
+        def rest(name: str) -> tuple[Program, Mapping[Node, list[str]]]:
+            nodes = tuple(program.moved_by([name], still_too=True))
+            later = dataclasses.replace(program, nodes=nodes, constants=first.values, tunable=(name,))
+            return later, base.last_uses(later, ())
+
+        def again(name: str) -> torch.Tensor:
+            later, done = rest(name)
+            return base.run(later, inputs, {}, done, dtype=self._dtype).values[program.output]
+
+        return first.values[program.output], again
 
 
 class Runtime:

@@ -1,6 +1,7 @@
 """Each kind of work twice: as a query to the oracle, and as plain passes that give the same answer."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol, Self
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 from ...client import RemoteModel
 from ...core.noise import Noise
-from ...core.probes import InputDirections
+from ...core.probes import InputDirections, WeightDirections
 from ...core.query import Query
 from ...core.signs import signs
 from .mix import Coordinates, thinned
@@ -31,7 +32,7 @@ class Work(Protocol):
     def some(self, count: int) -> Self:
         """Fewer passes, of the same cost on average."""
 
-    def moves(self, weights: Mapping[str, Tensor]) -> list[str]: ...
+    def moves(self, weights: Collection[str]) -> list[str]: ...
 
     def asked(self, model: RemoteModel, x: Tensor, y: Tensor) -> Tensor: ...
 
@@ -55,7 +56,7 @@ class ByCoordinates:
         ((name, index),) = thinned(self.coordinates, 1).items()
         return replace(self, coordinates={name: index.repeat(self.count)})
 
-    def moves(self, weights: Mapping[str, Tensor]) -> list[str]:
+    def moves(self, weights: Collection[str]) -> list[str]:
         return list(self.coordinates)
 
     def asked(self, model: RemoteModel, x: Tensor, y: Tensor) -> Tensor:
@@ -65,8 +66,8 @@ class ByCoordinates:
         output, again = plain.restarting(x)
         losses = [F.cross_entropy(output, y)]
         for name, indices in self.coordinates.items():
-            weight = plain.weights[name].view(-1)
-            for index in indices.tolist():
+            weight = plain.weights[name]
+            for index in places(indices, weight):
                 kept = weight[index].clone()
                 weight[index] += MU
                 losses.append(F.cross_entropy(again(name), y))
@@ -82,14 +83,14 @@ class _Counted:
     def some(self, count: int) -> Self:
         return replace(self, count=count)
 
-    def moves(self, weights: Mapping[str, Tensor]) -> list[str]:
+    def moves(self, weights: Collection[str]) -> list[str]:
         return []
 
 
 class ByDirections(_Counted):
     subtracts = True
 
-    def moves(self, weights: Mapping[str, Tensor]) -> list[str]:
+    def moves(self, weights: Collection[str]) -> list[str]:
         return list(weights)
 
     def asked(self, model: RemoteModel, x: Tensor, y: Tensor) -> Tensor:
@@ -97,16 +98,33 @@ class ByDirections(_Counted):
         return found
 
     def passes(self, plain: Plain, x: Tensor, y: Tensor) -> Tensor:
-        """As MeZO does it: the weights are moved in place, and then moved back."""
+        return self._passes(plain, x, y, (DIRECTION_MU,))
+
+    def _passes(self, plain: Plain, x: Tensor, y: Tensor, sides: Sequence[float]) -> Tensor:
+        """As MeZO does it: the weights are moved in place to each side, and then moved back."""
         losses = [F.cross_entropy(plain(x), y)]
         for seed in range(self.count):
             moves = [(w, signs([seed], name, w.numel(), device=w.device)) for name, w in plain.weights.items()]
-            for weight, direction in moves:
-                weight.view(-1).add_(direction[0], alpha=DIRECTION_MU)
-            losses.append(F.cross_entropy(plain(x), y))
-            for weight, direction in moves:
-                weight.view(-1).sub_(direction[0], alpha=DIRECTION_MU)
+            for start, end in itertools.pairwise((0, *sides, 0)):
+                for weight, direction in moves:
+                    weight.add_(direction.view(weight.shape), alpha=end - start)
+                losses += [F.cross_entropy(plain(x), y)] if end else []
         return _differences(losses)
+
+
+class ByCentralDirections(ByDirections):
+    """MeZO's query: both sides of each direction, and their sum held to the tolerance too."""
+
+    def asked(self, model: RemoteModel, x: Tensor, y: Tensor) -> Tensor:
+        about = model.description
+        probes = WeightDirections(range(self.count), dict.fromkeys(about.tunable, 1.0))
+        query = Query({about.inputs[0].name: x}, y, probes=probes, mu=DIRECTION_MU, central=True, curvature=True)
+        sides = model.ask(query).differences
+        assert sides is not None
+        return sides[..., 0]
+
+    def passes(self, plain: Plain, x: Tensor, y: Tensor) -> Tensor:
+        return self._passes(plain, x, y, (DIRECTION_MU, -DIRECTION_MU)).view(-1, 2)
 
 
 @dataclass(frozen=True)
@@ -148,6 +166,11 @@ class Votes(_Counted):
         batches = (x[part] for part in rows.split(_BATCH) if len(part))
         labels = [plain(batch.add_(torch.randn_like(batch), alpha=SIGMA)).argmax(1) for batch in batches]
         return torch.cat(labels).cpu() if labels else torch.zeros(0)
+
+
+def places(indices: Tensor, weight: Tensor) -> Iterator[tuple[int, ...]]:
+    """Flat indices as places in a weight, which may lie in memory in any order."""
+    return zip(*(axis.tolist() for axis in torch.unravel_index(indices, weight.shape)), strict=True)
 
 
 def _differences(losses: list[Tensor]) -> Tensor:

@@ -11,15 +11,18 @@ from ..options import Data, Json, grouped
 from ..progress import shown
 
 
-@grouped(engine=options.ENGINE)
+@grouped(engine=options.ENGINE, reading=options.DATA)
 def speed(
     engine: dict[str, Any],
+    reading: dict[str, Any],
     cells: Annotated[
         list[str] | None, typer.Argument(help="Globs of MODEL/WORK/ROWS, such as '*/mix/*'; by default all.")
     ] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="In place of each cell's own.")] = None,
     probes: Annotated[int | None, typer.Option(min=1, help="In place of each cell's own passes.")] = None,
     models: Annotated[Path | None, typer.Option(help="A folder that keeps the models' files between runs.")] = None,
+    trained: Annotated[Path | None, typer.Option(help="A trained classifier, for the cells 'trained/*'.")] = None,
+    data: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Labelled data for it. Repeatable.")] = None,
     plot: Annotated[Path | None, typer.Option(help="A PNG file to draw the speed-ups in.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace what is already at --plot.")] = False,
     seed: options.Seed = 0,
@@ -27,13 +30,18 @@ def speed(
 ) -> None:
     """Each kind of query on each kind of model through gRPC, beside a plain PyTorch loop and plain ONNX Runtime."""
     from ...bench.speed import chart, report
+    from ...bench.speed.measuring import Trained
+    from ...client import DataOptions
 
+    if bool(trained) != bool(data):
+        raise typer.BadParameter("give --trained and --data together")
+    own = Trained(trained, data, DataOptions(**reading)) if trained and data else None
     if plot:
         output.require_writable(plot, force, [])
     if models:
         output.require_folder(models)
     with shown() as progress:
-        found = report.speed(cells or (), rows, probes, models, seed, progress, engine)
+        found = report.speed(cells or (), rows, probes, models, own, seed, progress, engine)
     if plot:
         chart.draw(found, plot)
     output.result(asdict(found), as_json, found.table())

@@ -74,6 +74,12 @@ class Compiler:
             with self._changed:
                 self._changed.wait_for(lambda: form not in self._queue)
 
+    def rest(self) -> None:
+        """Finish what was asked for, and end the child. The next one reads the environment anew."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queue)
+            self._end_child()
+
     def close(self) -> None:
         """Stop for good. A thread that is still inside torch when Python ends would abort the process."""
         with self._changed:

@@ -104,7 +104,7 @@ def _kind(chunk: Chunk) -> Hashable:
     floats = [x for x in chunk.inputs.values() if x.is_floating_point()]
     largest = max((max(float(x.amax()), -float(x.amin())) for x in floats), default=0)
     values = sum(x.numel() for x in chunk.inputs.values())
-    sizes = _bucket(step, 10), _bucket(largest, 16), _bucket(values, 4), _bucket(len(probes), 8)
+    sizes = _bucket(step, 10), _bucket(largest, 16), _bucket(values, 4)
     return chunk.plan.caller, type(probes), moved, query.loss, query.per_row, query.curvature, sizes
 
 

@@ -6,7 +6,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    ValidationError,
+    model_validator,
+)
 
 from ..core.devices import DEVICES
 from ..core.losses import OutputKind
@@ -87,7 +96,9 @@ class ModelSettings(_Strict):
     @model_validator(mode="after")
     def _deterministic_is_float32(self) -> Self:
         if self.deterministic and self.precision not in ("auto", "float32"):
-            raise ValueError("16 bits are used only where audits allow, which is not deterministic; leave out precision")
+            raise ValueError(
+                "16 bits are used only where audits allow, which is not deterministic; leave out precision"
+            )
         return self
 
     @property

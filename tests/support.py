@@ -73,6 +73,27 @@ def exact_differences(net, x, y, moves, loss=F.cross_entropy):
     return torch.stack([losses(move) - base for move in moves])
 
 
+def function_differences(function, values, y, moves):
+    """[probes, rows], by one float64 pass of a function of named `values` for each move of some of them."""
+    values = {name: value.double() for name, value in values.items()}
+    losses = [
+        F.cross_entropy(function({n: v + move.get(n, 0) for n, v in values.items()}), y, reduction="none")
+        for move in [{}, *moves]
+    ]
+    return torch.stack(losses[1:]) - losses[0]
+
+
+def error_of_coordinates(model, function, weights, x, y, coordinates, mu=0.05):
+    """The oracle's error against `function`, which takes the weights and "x" by name."""
+    found = model.differences(x, y, coordinates=coordinates, mu=mu, per_row=True)
+    moves = [
+        {name: mu * F.one_hot(torch.tensor(index), weights[name].numel()).view(weights[name].shape).double()}
+        for name, indices in coordinates.items()
+        for index in indices
+    ]
+    return relative_error(torch.cat(list(found.values())), function_differences(function, weights | {"x": x}, y, moves))
+
+
 def coordinate_moves(net, coordinates, mu):
     for name, indices in coordinates.items():
         shape = net.get_parameter(name).shape

@@ -1,4 +1,4 @@
-"""What the engine does to save time changes no answer: shared stacks, reused memory, rewrites and plain passes."""
+"""What the engine does to save time changes no answer: shared stacks, reused memory and rewrites."""
 
 import random
 from collections import Counter
@@ -8,17 +8,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import relative_error, seeded, served, write_graph
+from support import error_of_coordinates, seeded, served, write_graph
 
 from zoracle.client import connect
-from zoracle.core.probes import InputBasis, InputCoordinates, InputDirections, WeightDirections
-from zoracle.core.query import Query
-from zoracle.core.signs import signs
 from zoracle.oracle import hardware, serve
-from zoracle.oracle.difference.engine import DifferencePass
-from zoracle.oracle.difference.kernels import Kernels
+from zoracle.oracle.difference.passes import Float64Pass
+from zoracle.oracle.difference.running import Runner
 from zoracle.oracle.engine import Group, stacks
-from zoracle.oracle.general.engine import GeneralPass
 
 
 @settings(derandomize=True, deadline=None)
@@ -29,26 +25,6 @@ def test_stacks_hold_every_probe_once_and_in_order_and_are_never_too_large(sizes
     flat = [(part.names, index) for stack in found for part in stack for index in part.coordinates.tolist()]
     assert flat == [(group.names, index) for group in groups for index in range(group.count)]
     assert all(sum(p.count for p in stack) <= sizes[int(part.names[0])][1] for stack in found for part in stack)
-
-
-def differences(function, weights, x, y, moves):
-    """[probes, rows], by one float64 pass for each move of the weights or of "x"."""
-    values = {name: value.double() for name, value in {**weights, "x": x}.items()}
-    losses = [
-        F.cross_entropy(function({n: v + move.get(n, 0) for n, v in values.items()}), y, reduction="none")
-        for move in [{}, *moves]
-    ]
-    return torch.stack(losses[1:]) - losses[0]
-
-
-def error_of_coordinates(model, function, weights, x, y, coordinates, mu=0.05):
-    found = model.differences(x, y, coordinates=coordinates, mu=mu, per_row=True)
-    moves = [
-        {name: mu * F.one_hot(torch.tensor(index), weights[name].numel()).view(weights[name].shape).double()}
-        for name, indices in coordinates.items()
-        for index in indices
-    ]
-    return relative_error(torch.cat(list(found.values())), differences(function, weights, x, y, moves))
 
 
 OPERATORS = {
@@ -101,13 +77,13 @@ def test_probes_of_different_tensors_share_their_later_products(tmp_path, monkey
     weights, x = seeded(lambda: ({f"w{n}": torch.randn(5, 5) / 2 for n in range(8)}, torch.randn(3, 5)))
     nodes = " ".join(f"m{n} = MatMul(v{n}, w{n}) v{n + 1} = Tanh(m{n})" for n in range(8))
     file = write_graph(tmp_path / "m.onnx", f"g (float[N, 5] v0) => (float[N, 5] v8) {{ {nodes} }}", weights)
-    sizes, run = [], Kernels.run
+    sizes, run = [], Runner.run
 
-    def counted(kernels, segment, base, changes, *others, **options):
+    def counted(runner, segment, changes, *others):
         sizes.append(len(changes[0].d))
-        return run(kernels, segment, base, changes, *others, **options)
+        return run(runner, segment, changes, *others)
 
-    monkeypatch.setattr(Kernels, "run", counted)
+    monkeypatch.setattr(Runner, "run", counted)
     with served(file, tunable="*", output_kind="logits", precision="float32") as model:
         model.differences(x, [0, 1, 2], coordinates={name: [7] for name in weights})
     # Each is alone in its own layer and, still pinned, in the next. Apart, they would take 36 runs.
@@ -148,90 +124,6 @@ def test_only_the_token_that_is_read_goes_through_the_last_layers(token, also_po
             assert error_of_coordinates(model, function, weights, x, torch.arange(4), coordinates) < 1e-4
 
 
-class Shifted:
-    """A small network that adds `shift` to its hidden layer and takes it off again, which rounds it."""
-
-    def __init__(self, folder, monkeypatch, shift=0.0):
-        self.weights = seeded(lambda: {"w0": torch.randn(8, 16) / 3, "w1": torch.randn(16, 5) / 4})
-        self.x, self.y = seeded(lambda: torch.randn(32, 8), 1), torch.arange(32) % 5
-        text = """g (float[N, 8] x) => (float[N, 5] y) {
-            h = MatMul(x, w0) up = Add(h, shift) back = Sub(up, shift) r = Tanh(back) y = MatMul(r, w1) }"""
-        self.file = write_graph(folder / "m.onnx", text, self.weights | {"shift": torch.tensor(shift)})
-        self.by_rules, real = 0, DifferencePass.differences
-
-        def counted(run, stack, *others):
-            self.by_rules += len(run.output) * sum(group.count for group in stack)
-            return real(run, stack, *others)
-
-        monkeypatch.setattr(DifferencePass, "differences", counted)
-
-    def error(self, found, moves):
-        exact = differences(lambda v: (v["x"] @ v["w0"]).tanh() @ v["w1"], self.weights, self.x, self.y, moves)
-        return relative_error(found, exact)
-
-
-@pytest.mark.parametrize(
-    ("mu", "shift", "options", "subtracted"),
-    [
-        (0.05, 0.0, {}, True),
-        (1e-5, 0.0, {}, False),
-        (0.02, 6e3, {}, False),
-        (0.05, 0.0, {"path": "difference"}, False),
-        (0.05, 0.0, {"precision": "float32"}, False),
-    ],
-)
-@pytest.mark.parametrize("probed", ["weights", "input"])
-def test_plain_passes_answer_only_where_they_are_exact_enough(
-    probed, mu, shift, options, subtracted, tmp_path, monkeypatch
-):
-    net, seeds = Shifted(tmp_path, monkeypatch, shift), range(12)
-    moved = net.weights if probed == "weights" else {"x": net.x}
-    moves = [{n: mu * signs([s], n, v.numel()).view(v.shape).double() for n, v in moved.items()} for s in seeds]
-    asked = {"seeds": seeds} if probed == "weights" else {"probes": InputDirections("x", seeds)}
-    with served(net.file, tunable="w*", device="cpu", **options) as model:
-        found, again = (model.differences(net.x, net.y, mu=mu, per_row=True, **asked) for _ in range(2))
-    assert net.error(found, moves) < 1e-3 and torch.equal(found, again)
-    assert net.by_rules == 2 if subtracted else net.by_rules >= 2 * 32 * 12
-
-
-def test_no_directions_at_all_need_no_audit(tmp_path, monkeypatch):
-    net = Shifted(tmp_path, monkeypatch)
-    with served(net.file, tunable="w*", device="cpu") as model:
-        answer = model.ask(Query({"x": net.x}, net.y, want_losses=True, probes=WeightDirections([], {}), mu=0.05))
-    assert len(answer.losses) == 32 and net.by_rules == 0
-
-
-def test_central_probes_keep_the_digits_of_their_curvature(tmp_path, monkeypatch):
-    net = Shifted(tmp_path, monkeypatch)
-    with served(net.file, tunable="w*", device="cpu") as model:
-        model.differences(net.x, net.y, seeds=range(12), mu=0.05, central=True)
-    assert net.by_rules == 2 * 32 * 12
-
-
-def test_probes_too_small_for_plain_passes_are_handed_over(tmp_path, monkeypatch):
-    net = Shifted(tmp_path, monkeypatch)
-    basis = 1e-4 * seeded(lambda: torch.randn(6, 8))
-    with served(net.file, device="cpu") as model:
-        found = model.differences(net.x, net.y, probes=InputBasis("x", basis), mu=0.05, per_row=True)
-    assert net.error(found, [{"x": 0.05 * vector.double()} for vector in basis]) < 1e-4 and net.by_rules == 1 + 32 * 6
-
-
-@pytest.mark.parametrize("large", ["rows", "columns", "columns inside the model"])
-def test_rounding_that_the_first_row_and_probe_do_not_meet_is_seen(large, tmp_path):
-    weights, x = seeded(lambda: ({"w": torch.randn(8, 5)}, torch.randn(32, 8)))
-    far, y = 1e4 * (torch.arange(8) > 3), torch.arange(32) % 5
-    x = x + {"rows": 300.0 * (torch.arange(32) > 0)[:, None], "columns": far}.get(large, 0)
-    up, down = {"rows": (0 * far, 0 * far), "columns": (0 * far, far)}.get(large, (far, far))
-    text = """g (float[N, 8] x) => (float[N, 5] y) {
-        a = Add(x, up) b = Sub(a, down) n = LayerNormalization(b, one) y = MatMul(n, w) }"""
-    file = write_graph(tmp_path / "m.onnx", text, weights | {"up": up, "down": down, "one": torch.ones(8)})
-    with served(file, device="cpu") as model:
-        found = model.differences(x, y, probes=InputCoordinates("x", torch.arange(8)), mu=5e-3, per_row=True)
-    moves = [{"x": 5e-3 * step} for step in torch.eye(8).double()]
-    exact = differences(lambda v: F.layer_norm(v["x"] + up - down, (8,)) @ v["w"], weights, x, y, moves)
-    assert relative_error(found, exact) < 1e-3
-
-
 MASK = torch.tensor([False, True, True, False, True, True])
 
 
@@ -255,7 +147,7 @@ def test_masks_and_an_outlying_row_cost_no_digits(nodes, function, k, tmp_path, 
     weights, x = seeded(lambda: ({"w": torch.randn(4, 6)}, torch.randn(9, 4)))
     constants = {"k": torch.tensor(k), "zero": torch.tensor(0.0), "one": torch.tensor(1.0), "mask": MASK}
     text, x[0, 0] = f"g (float[N, 4] x) => (float[N, 6] y) {{ h = MatMul(x, w) {nodes} y = Neg(z) }}", -1e7 * (not k)
-    monkeypatch.setattr(GeneralPass, "differences", None)
+    monkeypatch.setattr(Float64Pass, "probed", None)
     with served(write_graph(tmp_path / "m.onnx", text, weights | constants), tunable="w", precision="float32") as model:
         given = lambda v: -function(v["x"] @ v["w"], constants["k"].double())  # noqa: E731
         assert error_of_coordinates(model, given, weights, x, torch.arange(9) % 6, {"w": range(24)}, 1e-5) < 1e-4

@@ -62,7 +62,9 @@ class Graph:
     """
 
     def __init__(self, program: Program, dtype: torch.dtype) -> None:
-        constants = {n: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for n, x in program.constants.items()}
+        constants = {
+            n: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for n, x in program.constants.items()
+        }
         self._program, self._dtype = dataclasses.replace(program, constants=constants), dtype
         self._done = base.last_uses(program, ())
         self.weights = {name: constants[name] for name in program.tunable}

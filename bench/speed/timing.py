@@ -12,8 +12,8 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS, _LONG_SECONDS = 3, 9, 2.5, 25
 class Timed:
     """Seconds for the cell's whole work. `transfer` is the batch's way to a model that does nothing.
 
-    Errors are relative to float64. `narrow_share` of the probes took 16 bits, and `plain_share` plain passes. For a mix,
-    `first` is the run that began at the 30th second, and `convolutions` the time of its convolutions alone.
+    Errors are relative to float64. `narrow_share` of the probes took 16 bits, and `plain_share` plain passes.
+    For a mix, `first` is the run that began at the 30th second, and `convolutions` the time of its convolutions alone.
     """
 
     cell: str

@@ -117,7 +117,11 @@ def schedule(segment: Segment, base: Base) -> Schedule:
         moving = [source is not None for source in sources]
         link = _Link(node, jumps(node, moving, base), sources, None)
         only = moving.index(True)
-        if sum(moving) == 1 and only in link.rule.passes and _shape(node.inputs[only], base) == _shape(node.output, base):
+        if (
+            sum(moving) == 1
+            and only in link.rule.passes
+            and _shape(node.inputs[only], base) == _shape(node.output, base)
+        ):
             same[node.output] = same[node.inputs[only]]
         else:
             same[node.output] = node.output

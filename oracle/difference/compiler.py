@@ -178,5 +178,9 @@ def _fingerprint(device: str) -> str:
     """All that a kernel depends on, beyond its form."""
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     hardware = torch.backends.cpu.get_cpu_capability() if device == "cpu" else torch.cuda.get_device_name(device)
-    flags = Path("/proc/cpuinfo").read_text().partition("flags")[2].partition("\n")[0] if sys.platform == "linux" else ""
-    return " ".join([hashlib.sha256(sources).hexdigest(), torch.__version__, sys.version, platform.machine(), hardware, flags])
+    flags = (
+        Path("/proc/cpuinfo").read_text().partition("flags")[2].partition("\n")[0] if sys.platform == "linux" else ""
+    )
+    return " ".join(
+        [hashlib.sha256(sources).hexdigest(), torch.__version__, sys.version, platform.machine(), hardware, flags]
+    )

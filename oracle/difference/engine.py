@@ -42,7 +42,9 @@ class DifferenceEngine:
         if any(value.is_floating_point() and value.dtype != torch.float32 for value in values.values()):
             raise NotImplementedError("it computes in another float type than float32")
         inputs = [name for name, x in trial.items() if x.is_floating_point()]
-        self._under_weights, self._under_inputs = (_Needs(program, some, computed) for some in (program.tunable, inputs))
+        self._under_weights, self._under_inputs = (
+            _Needs(program, some, computed) for some in (program.tunable, inputs)
+        )
         kept = (needs.read - program.constants.keys() for needs in (self._under_weights, self._under_inputs))
         tensors = ({id(values[name]): values[name] for name in names} for names in kept)
         rows = len(next(iter(trial.values())))

@@ -1,4 +1,4 @@
-"""A fused chain with no names and no sizes, as a function of tensors. One compiled kernel serves all chains of a form."""
+"""A fused chain with no names or sizes, as a function of tensors. One kernel serves all the chains of a form."""
 
 import json
 from collections.abc import Sequence
@@ -57,7 +57,9 @@ def evaluate(form: Form, steps: Sequence[Step], mu: Tensor, tensors: Sequence[Te
         tensors = [x.flatten(-2) for x in tensors]
     operands = (*form.entering, *form.bases)
     rank = len(operands[0].axes)
-    whole = [next(x.shape[axis] for x, o in zip(tensors, operands, strict=True) if o.axes[axis]) for axis in range(rank)]
+    whole = [
+        next(x.shape[axis] for x, o in zip(tensors, operands, strict=True) if o.axes[axis]) for axis in range(rank)
+    ]
     mean = [1 if axis in form.reduced else size for axis, size in enumerate(whole)]
     shapes = [mean if "axes" in dict(step.attrs) else whole for step in steps]
 

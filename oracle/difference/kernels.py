@@ -1,4 +1,4 @@
-"""One model's fused chains: they run eagerly until the compiler has a kernel for them, and it is asked once that pays."""
+"""One model's fused chains: they run eagerly until they have kernels, which are asked for once that pays."""
 
 import contextlib
 from collections import Counter
@@ -64,7 +64,7 @@ class Kernels:
             self._counting = True
 
     def spent(self, seconds: float) -> None:
-        """Count time that went on the model's probes, whichever way they took, and ask for kernels when it is enough."""
+        """Count time that went on the model's probes, by any way, and ask for kernels when it is enough."""
         self._seconds += seconds
         if self._seconds >= _WORTH_SECONDS and self._is_large:
             least = _LEAST_SHARE * self._work.total()

@@ -70,7 +70,9 @@ class Layout:
         self._means_lines = means_lines
 
         packed = bool(sizes) and sizes[-1] % PACK == 0
-        self._views = [_view(shape, sizes, own, times, packed) for shape, own, times in zip(padded, has, repeats, strict=True)]
+        self._views = [
+            _view(shape, sizes, own, times, packed) for shape, own, times in zip(padded, has, repeats, strict=True)
+        ]
         dtypes = [d.dtype for d in ds] + [carry if self._coarse[place] else xs[place].dtype for place in self.read]
         operands = [Operand(_name(dtypes[number]), (number < len(ds), *own)) for number, own in enumerate(has)]
         axes = tuple(1 + axis for axis, is_along in enumerate(along) if is_along)
@@ -95,7 +97,9 @@ class Layout:
 
     def bases(self, xs: Sequence[Tensor], shared: Shared) -> list[Tensor]:
         read = (shared.carried(xs[place]) if coarse else xs[place] for place, coarse in self._coarse.items())
-        return [self._viewed(x[None], view) for x, view in zip(read, self._views[len(self.form.entering) :], strict=True)]
+        return [
+            self._viewed(x[None], view) for x, view in zip(read, self._views[len(self.form.entering) :], strict=True)
+        ]
 
     def restored(self, results: Sequence[Tensor]) -> list[Tensor]:
         """The results as [probes, *shape], each with its value's own shape."""

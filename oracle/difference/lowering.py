@@ -53,7 +53,9 @@ def _gain(add: Builder, variance: str, epsilon: float, scale: str = "") -> str:
 
 def _channel_norm(add: Builder, x: str, scale: str, bias: str, axes: Sequence[int], epsilon: float) -> str:
     rank = add.rank(x)
-    return add("Add", _standardize(add, x, axes, epsilon, _per_channel(add, scale, rank)), _per_channel(add, bias, rank))
+    return add(
+        "Add", _standardize(add, x, axes, epsilon, _per_channel(add, scale, rank)), _per_channel(add, bias, rank)
+    )
 
 
 def _times(add: Builder, x: str, factor: float) -> str:

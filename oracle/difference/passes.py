@@ -29,7 +29,9 @@ class Float64Pass:
     def _moved(self, probe: Group, mu: float) -> Tensors:
         given = self._given
         if (coordinates := probe.coordinates) is None:
-            return {name: given[name] + mu * probe.vectors(name, given[name].float())[0].double() for name in probe.names}
+            return {
+                name: given[name] + mu * probe.vectors(name, given[name].float())[0].double() for name in probe.names
+            }
         moved = given[probe.names[0]].clone(memory_format=torch.contiguous_format)
         moved.view(-1)[int(coordinates)] += mu
         return {probe.names[0]: moved}

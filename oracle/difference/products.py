@@ -1,4 +1,4 @@
-"""The rules for convolutions, MatMul and Gather, where nearly all the time goes, with its short cuts for pinned changes."""
+"""The rules for convolutions, MatMul and Gather, where most time goes, with short cuts for pinned changes."""
 
 from collections.abc import Callable
 

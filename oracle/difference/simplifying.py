@@ -95,6 +95,10 @@ def _through(node: Node, place: Place, values: Mapping[str, torch.Tensor]) -> li
         return [place, None] if axis == -2 and min(ranks) > 1 else None
     fusion, attrs = rule_for(node.op, jumps=False).fusion, dict(node.attrs)
     is_mean = fusion == "mean" and "axes" in attrs and attrs.get("keepdims", 1)
-    if fusion == "place" or node.op == "Cast" or (is_mean and axis + ranks[0] not in reduced_axes(ranks[0], attrs["axes"])):
+    if (
+        fusion == "place"
+        or node.op == "Cast"
+        or (is_mean and axis + ranks[0] not in reduced_axes(ranks[0], attrs["axes"]))
+    ):
         return [place if rank >= -axis else None for rank in ranks]
     return None

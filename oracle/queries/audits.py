@@ -102,7 +102,7 @@ class NarrowAudits:
         self.evaluations += len(sample) * chunk.rows
 
     def verdict(self, groups: Sequence[Group], allowed: float) -> Verdict | None:
-        """Which of a query's groups may take 16 bits, if its relative error is to stay `allowed`. None: too soon to say."""
+        """Which of a query's groups may take 16 bits, within the `allowed` error. None: it is too soon to say."""
         known = [(group, self.evidence[group.names]) for group in groups if group.names in self.evidence]
         differences = sum(evidence.differences for _, evidence in known)
         if differences < AUDITED or 2 * sum(group.count for group, _ in known) < sum(group.count for group in groups):
@@ -166,7 +166,7 @@ def engines_agree(chunk: Chunk) -> bool:
 
 
 def plain_rounding(chunk: Chunk, allowed: float) -> float | None:
-    """The error of two subtracted outputs, relative to an output. None where it is too large beside a probe's change."""
+    """The error of two subtracted outputs, relative to an output. None where a probe's change is too small."""
     query = chunk.plan.query
     if isinstance(query.probes, InputProbes):
         # This probe moves every value, so it meets all the rounding that any other can.
@@ -182,7 +182,9 @@ def plain_rounding(chunk: Chunk, allowed: float) -> float | None:
         exact = change(Way.FLOAT64)
     output = few.output(Way.PLAIN).double().cpu()
     # Two libraries round the unprobed pass apart as two probes would, which makes a second sample.
-    error = max((plain - exact).norm(), (output - few.output(Way.FLOAT32).cpu()).norm(), _LEAST_ROUNDING * output.norm())
+    error = max(
+        (plain - exact).norm(), (output - few.output(Way.FLOAT32).cpu()).norm(), _LEAST_ROUNDING * output.norm()
+    )
     return float(error / output.norm()) if error < allowed * exact.norm() and output.any() else None
 
 

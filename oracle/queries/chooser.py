@@ -168,7 +168,9 @@ class Choice:
     def _may_be_plain(self) -> bool:
         """A coordinate costs the rules a fraction of a pass, and a GPU far less than a CPU."""
         model = self._plan.model
-        is_slower = isinstance(self._query.probes, WeightCoordinates) or model.general.device != self._plan.engine.device
+        is_slower = (
+            isinstance(self._query.probes, WeightCoordinates) or model.general.device != self._plan.engine.device
+        )
         return not self._chooser.fixed and not is_slower
 
     @property
@@ -235,7 +237,11 @@ class Choice:
         # A chunk of few probes has no others to show.
         may_repeat = not self._audited or len(self._query.probes or ()) > audits.AUDITED
         is_wanted = (verdict is None or verdict.close) and self._affords(record.narrow.evaluations + size)
-        if self._chooser.narrow == torch.float32 or not may_repeat or not (is_wanted or record.narrow_due <= record.seconds):
+        if (
+            self._chooser.narrow == torch.float32
+            or not may_repeat
+            or not (is_wanted or record.narrow_due <= record.seconds)
+        ):
             return verdict if verdict is None or not self._is_fragile() else audits.Verdict({})
         if not self._is_fragile():
             began = time.perf_counter()
@@ -274,7 +280,9 @@ class Choice:
         if len(parts) > 1:
             order = torch.cat([torch.arange(start, start + g.count) for some in alike.values() for g, start in some])
             found = Found(*(column[order.argsort()] for column in found))
-        return found, [Way.NARROW if group.names in scales else Way.FLOAT32 for group in stack for _ in range(group.count)]
+        return found, [
+            Way.NARROW if group.names in scales else Way.FLOAT32 for group in stack for _ in range(group.count)
+        ]
 
     def _repair(self, stack: Stack, found: Found, ways: list[Way], way: Way) -> None:
         """Answer the lost probes again by this way, unless it has just lost them."""

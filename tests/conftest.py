@@ -12,7 +12,7 @@ from zoracle.client import connect, export
 from zoracle.oracle import serve
 from zoracle.oracle.hardware import Hardware
 
-pytest_plugins = ["services"]
+pytest_plugins = ["services", "pretend_cuda"]
 # A test that loses its server for good should not wait a minute for it.
 os.environ["ZORACLE_PATIENCE"] = "1"
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ..protos.errors import WrongShape
+from .devices import to_device
 
 OutputKind = Literal["logits", "probabilities", "log_probabilities", "sigmoids", "values"]
 # A model that gives probabilities can give 0, and a loss must stay finite.
@@ -48,7 +49,7 @@ class Head:
             return computed.logit(SMALLEST_PROBABILITY) if self.computed == "sigmoids" else computed
         scores = computed.reshape(len(computed), -1)
         if self.subset:
-            scores = scores[:, list(self.subset)]
+            scores = scores.index_select(1, to_device(torch.tensor(self.subset), scores.device))
         if self.computed == "sigmoids":
             return scores.logit(SMALLEST_PROBABILITY)
         return scores.clamp(SMALLEST_PROBABILITY).log() if self.computed == "probabilities" else scores

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from .devices import to_device
 from .losses import NO_LABEL
 from .signs import as_keys, splitmix
 
@@ -36,7 +37,7 @@ class Noise:
         """[draws, rows, *row]: the rows with their noise, on their device."""
         size = x[0].numel()
         half = (size + 1) // 2
-        words = splitmix(self.seeds.to(x.device), self.first_draw * half, self.draws * half)
+        words = splitmix(to_device(self.seeds, x.device), self.first_draw * half, self.draws * half)
         a, b = words.view(torch.int32).view(len(x), self.draws, half, 2).unbind(-1)
         radius = a.float().add_(0.5).abs_().mul_(2.0**-31).log_().mul_(-2 * self.sigma**2).sqrt_()
         angle = b.float().mul_(math.pi * 2.0**-31)

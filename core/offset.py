@@ -11,6 +11,7 @@ import torch
 from ..protos import oracle_pb2 as pb
 from ..protos.codec import decode_named, encode_named
 from .description import Description
+from .devices import to_device
 from .probes import WeightDirections
 
 # What one step costs to expand in each tensor, however small that is, counted in values.
@@ -66,7 +67,7 @@ class Offset:
         self, model: Description, start: Mapping[str, torch.Tensor] | None = None, device: torch.device | str = "cpu"
     ) -> dict[str, torch.Tensor]:
         """As dense values. `start` is what `cached` stands for."""
-        values = {name: tensor.to(device) for name, tensor in (self.dense if start is None else start).items()}
+        values = {name: to_device(x, device) for name, x in (self.dense if start is None else start).items()}
         steps = with_scales(self.steps, model)
         for name in steps.scales if self.sizes else ():
             moved = steps.combined(self.sizes, name, model.tunable[name].shape, torch.device(device))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from .chunks import at_once
+from .devices import to_device
 from .signs import signs
 
 
@@ -51,9 +52,10 @@ class WeightDirections:
         """Σ sizes[i] · direction i, for the named tensor."""
         count = self.freedom(shape)
         total, some = torch.zeros(count, dtype=torch.float32, device=device), at_once(count)
+        weights = to_device(torch.tensor(sizes, dtype=torch.float32), device)
         for start in range(0, len(self), some):
             part = signs(self.seeds[start : start + some], name, count, device=device)
-            total.addmv_(part.T, total.new_tensor(sizes[start : start + some]))
+            total.addmv_(part.T, weights[start : start + some])
         return self._expanded(total[None], name, shape)[0]
 
     def freedom(self, shape: Sequence[int]) -> int:
@@ -80,7 +82,7 @@ class InputCoordinates:
 
     def vectors(self, probes: slice, batch: torch.Tensor, first_row: int = 0) -> torch.Tensor:
         """[probes, 1, *row]: the same vector for every row."""
-        index = self.indices[probes].to(batch.device)
+        index = to_device(self.indices[probes], batch.device)
         moved = torch.arange(batch[0].numel(), device=batch.device) == index[:, None]
         return moved.float().view(-1, 1, *batch.shape[1:])
 
@@ -120,7 +122,7 @@ class InputCosines:
         for axis, size in enumerate(batch.shape[1:]):
             frequency = (numbers // math.prod(self.frequencies[axis + 1 :]) % self.frequencies[axis])[:, None].double()
             wave = (math.pi / size * frequency * (torch.arange(size) + 0.5)).cos()
-            wave = (wave * ((1 + (frequency > 0)) / size).sqrt()).to(vectors)
+            wave = to_device((wave * ((1 + (frequency > 0)) / size).sqrt()).to(vectors.dtype), batch.device)
             vectors = vectors[..., None] * wave.view(len(numbers), *[1] * (axis + 1), size)
         return vectors
 
@@ -137,7 +139,7 @@ class InputBasis:
 
     def vectors(self, probes: slice, batch: torch.Tensor, first_row: int = 0) -> torch.Tensor:
         """[probes, 1, *row]: the same vector for every row."""
-        return self.basis[probes, None].to(batch.device)
+        return to_device(self.basis[probes, None], batch.device)
 
 
 WeightProbes = WeightCoordinates | WeightDirections

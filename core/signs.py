@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .devices import to_device
+
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 _MIXING = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)), (31, 0))
 
@@ -23,7 +25,7 @@ def derive_seed(seed: int, label: str) -> int:
 
 @functools.cache
 def _signs_of_bytes(device: torch.device) -> torch.Tensor:
-    return (1.0 - 2.0 * (torch.arange(256)[:, None] >> torch.arange(8) & 1)).float().to(device)
+    return to_device((1.0 - 2.0 * (torch.arange(256)[:, None] >> torch.arange(8) & 1)).float(), device)
 
 
 def signs(
@@ -37,7 +39,7 @@ def signs(
 ) -> torch.Tensor:
     """Values `start` to `start + count` of each seed's direction for tensor `name`, scaled: float32 [seeds, count]."""
     first, skip = divmod(start, 64)
-    keys = as_keys([derive_seed(seed, name) for seed in seeds]).to(device)
+    keys = to_device(as_keys([derive_seed(seed, name) for seed in seeds]), device)
     octets = splitmix(keys, first, (skip + count + 63) // 64).view(torch.uint8)
     table = _signs_of_bytes(octets.device)
     values = torch.nn.functional.embedding(octets.int(), table if scale == 1 else table * scale)

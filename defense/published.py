@@ -10,6 +10,7 @@ from torch import nn
 from ..client import InputProbing, RemoteModel, SparseCGE, root_shares
 from ..client.backends.passes import Tensors, by_passes
 from ..client.estimating.input_gradient import estimated
+from ..core.devices import without_tf32
 from ..core.probes import InputCoordinates
 from ..protos.errors import InvalidArgument
 from .denoisers import Frame, width_for
@@ -137,7 +138,7 @@ class _AtCode(Recipe):
             return {**inputs, lesson.name: self.front.decode(inputs[lesson.name].to(code.device)).cpu()}
 
         probes, query = InputCoordinates(lesson.name, torch.arange(self._size)), lesson.query(code)
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32(code.device):
             gradient = estimated(
                 lambda asked: by_passes(asked, True, model.ask, decoded), query, probes, self._mu, central=True
             )
@@ -165,5 +166,6 @@ class _AtWeights(Recipe):
             passes.append(lesson.losses(model, front(lesson.noisy)))
             return passes[-1].mean()
 
-        self._estimator.estimate(loss)
+        with without_tf32(lesson.noisy.device):
+            self._estimator.estimate(loss)
         return passes[0]

@@ -4,17 +4,22 @@ import contextlib
 import ctypes
 import functools
 import platform
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 import torch
 
-from ..core.devices import chosen_device
+from ..core.devices import first_line, tried_device, without_tf32
+from ..core.runtime import NoCuda, shrink_arena
+from ..protos.errors import Unreachable
 
 T = TypeVar("T")
+
+DEVICE_FAILED = "the oracle's GPU has failed, and it answers nothing until it is restarted"
 
 # On a CPU, smaller tensors do not pay for their calls from Python, and larger ones leave the cache.
 _CPU_VALUES = 4 << 20
@@ -23,6 +28,15 @@ _AMPLE_STACK, _LARGEST_STACK = 8, 1024
 # Unfused rules keep about this many float32 tensors alive beside the largest one.
 _TEMPORARIES = 7
 
+# As the C++ and CUDA runtimes, torch, ONNX Runtime, cuBLAS and cuDNN put it.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|not enough memory|(can't|cannot|failed to) allocate memory|bad.alloc|alloc(ation)?.failed"
+    "|MemoryAllocation|is smaller than requested bytes",
+    re.IGNORECASE,
+)
+# The GPUs that this process can never use again, and why.
+_failures: dict[torch.device, str] = {}
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -30,17 +44,19 @@ class Hardware:
 
     An eighth is for cached offsets, a quarter for the unprobed passes of queries in progress, and the rest for the one
     stack that is running. A single pass may take more than its quarter, from the stack's share.
+
+    `notes` give the cause, if auto left a GPU for the CPU.
     """
 
     device: torch.device
     memory: int
+    notes: tuple[str, ...] = ()
 
     @staticmethod
     def choose(asked: str, memory: int | None) -> "Hardware":
-        device = chosen_device(asked)
-        if device.type == "cpu":
-            return Hardware(device, memory or min(_DEFAULT_MEMORY, psutil.virtual_memory().available // 2))
-        return Hardware(device, memory or min(_DEFAULT_MEMORY, torch.cuda.mem_get_info(device)[0] // 2))
+        device, fall_back = tried_device(asked)
+        free = psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+        return Hardware(device, memory or min(_DEFAULT_MEMORY, free // 2), (fall_back,) if fall_back else ())
 
     @property
     def for_offsets(self) -> int:
@@ -87,12 +103,39 @@ class Hardware:
 
     def compute(self, work: Callable[[], T]) -> T:
         """Run `work` on the one thread that computes, in turn with other callers."""
+        return _worker().submit(work if self.device.type == "cpu" else lambda: self._on_gpu(work)).result()
 
-        def exactly() -> T:
-            with _without_tf32() if self.device.type == "cuda" else contextlib.nullcontext():
+    def release_memory(self) -> None:
+        """After running out: torch and ONNX Runtime each keep freed GPU memory that the other cannot use."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            with contextlib.suppress(NoCuda):  # then the runtime is on the CPU, and holds none
+                shrink_arena(self.device)
+
+    def _on_gpu(self, work: Callable[[], T]) -> T:
+        if self.device in _failures:
+            raise Unreachable(DEVICE_FAILED)
+        try:
+            with torch.cuda.device(self.device), without_tf32(self.device):
                 return work()
+        except Exception:
+            # A fatal error comes in many words, from either library. What marks it is that every later call fails too.
+            try:
+                torch.cuda.synchronize(self.device)
+            except RuntimeError as fatal:
+                _failures[self.device] = f"{self.device} has failed: {first_line(fatal)}"
+            # This query may be the cause, so it keeps its own error, which no client takes to another replica.
+            raise
 
-        return _worker().submit(exactly).result()
+
+def failure_of(device: torch.device | str) -> str | None:
+    """The error, if there was one, after which only a new process can use the device."""
+    return _failures.get(torch.device(device))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only Python and torch's GPU allocator have an exception of their own for it."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @functools.cache
@@ -109,21 +152,3 @@ def _keep_freed_memory() -> None:
         settings = {trim_threshold: 512 << 20, top_pad: 64 << 20, mmap_threshold: 32 << 20, arena_max: 2}
         for parameter, size in settings.items():
             ctypes.CDLL(None).mallopt(parameter, size)
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """TF32 rounds far more than a probe moves. The switches belong to the process, so they are put back."""
-    # torch has an old and a new set of switches, and reading an old one fails if the two disagree.
-    cudnn: Any = torch.backends.cudnn
-    matmul, kinds = torch.backends.cuda.matmul, (cudnn.conv, cudnn.rnn)
-    before, products = [kind.fp32_precision for kind in kinds], matmul.fp32_precision == "tf32"
-    cudnn.allow_tf32 = matmul.allow_tf32 = False
-    for kind in kinds:
-        kind.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before[0] == "tf32", products
-        for kind, precision in zip(kinds, before, strict=True):
-            kind.fp32_precision = precision

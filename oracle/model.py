@@ -94,13 +94,13 @@ def load(name: str, settings: ModelSettings) -> Model:
     # A plugin can be mounted on a model that offers no tuning.
     moved = list(dict.fromkeys([*tensors, *(name for mount in mounts.values() for name in mount.offset)]))
 
-    notes = list(prepared.notes)
+    notes = [*prepared.notes, *hardware.notes]
     try:
         general = GeneralEngine(prepared, moved, hardware)
     except NoCuda as error:
         if settings.device != "auto":
             raise BadModel(f"device {settings.device} was asked for, but {error}") from None
-        notes.append(f"ONNX Runtime runs on the CPU: {error}")
+        notes.append(f"plain passes run on the CPU, because {error}")
         general = GeneralEngine(prepared, moved, Hardware.choose(str(CPU), settings.memory))
     difference = None
     if settings.path != "general" and not settings.smoothing:

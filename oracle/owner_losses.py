@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..core.functions import function_at
 from ..core.losses import LOSSES, Head, Loss, LossFunction, losses_for
@@ -16,12 +17,39 @@ def offered_losses(head: Head, settings: ModelSettings) -> dict[str, Loss]:
     if taken := [name for name in settings.losses if name in LOSSES]:
         raise BadModel(f"losses.{taken[0]}: that name is built in; choose another")
     own = {
-        name: Loss(_by_row(name, _function(name, where)), "anything", True) for name, where in settings.losses.items()
+        name: _OwnersLoss(_by_row(name, _function(name, where)), "anything", of_outputs=True)
+        for name, where in settings.losses.items()
     }
     losses = losses_for(head) | own
     if settings.loss is not None and settings.loss not in losses:
         raise BadModel(f"loss is {settings.loss!r}, but this model has {', '.join(losses)}")
     return ({settings.loss: losses[settings.loss]} if settings.loss else {}) | losses
+
+
+class _OwnersLoss(Loss):
+    """Nothing is known of the targets that it accepts, and on a GPU a label out of range would end the device.
+
+    So the unprobed outputs, which are always scored before any probe's, are first scored on the CPU.
+    """
+
+    def __call__(self, head: Head, computed: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if computed.is_cuda and computed.ndim == 1 + len(head.shape):
+            with _OnCpu():
+                super().__call__(head, computed.cpu(), targets.cpu())
+        return super().__call__(head, computed, targets)
+
+
+class _OnCpu(TorchFunctionMode):
+    """Gives every call copies on the CPU, since the owner's function may keep tensors of its own on the GPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*_copied(args), **{name: _copied(value) for name, value in (kwargs or {}).items()})
+
+
+def _copied(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def _by_row(name: str, function: Callable[..., Any]) -> LossFunction:

@@ -22,6 +22,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from zoracle.oracle import hardware
+
 CUDA = torch.device("cuda", 0)
 MEMORY = 80 << 30
 PROVIDER = "CUDAExecutionProvider"
@@ -406,5 +408,6 @@ def _cuda_rules_are_kept():
     device.broken_rules.clear()
     device.misaligned.clear()
     device.failure = None
+    hardware._failures.clear()
     if found:
         pytest.fail("\n".join(["a GPU would not allow this:", *found]), pytrace=False)

@@ -35,7 +35,7 @@ def run(
     ready: Callable[[Started], None],
     wanted: Callable[[], bool] = lambda: True,
 ) -> None:
-    """Serve until a signal says to stop, or until it is no longer `wanted`."""
+    """Serve until a signal says to stop, or until it is no longer `wanted`. If a GPU fails, exit with 1."""
     signals = caught(RELOAD)  # else one that came during loading would end the process
 
     from ... import oracle
@@ -53,11 +53,14 @@ def run(
             fields = {"model": about.name, "version": about.version, "device": about.device, "path": about.path}
             note(logging.INFO, "serving", exc_info=False, address=server.address, **fields, notes=notes)
         ready(started)
-        while wanted() and (number := next_signal(signals)) in (None, RELOAD):
+        while wanted() and not server.oracle.failure and (number := next_signal(signals)) in (None, RELOAD):
             if number is not None:
                 threading.Thread(target=_reload, args=[server], daemon=True).start()
         note(logging.INFO, "draining", address=server.address)
         server.stop(server.oracle.settings.drain_seconds)
+        if failure := server.oracle.failure:
+            note(logging.CRITICAL, "stopped", address=server.address, cause=failure)
+            raise SystemExit(1)
         note(logging.INFO, "stopped", address=server.address)
 
 

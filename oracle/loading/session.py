@@ -1,6 +1,8 @@
 """ONNX Runtime sessions over part of a graph, taking and giving torch tensors on the CPU or on a GPU."""
 
+import re
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,27 @@ import onnxruntime as ort
 import torch
 
 from ...core.export import LARGEST_SINGLE_FILE
-from ...core.runtime import runtime_session
-from .graph import ONNX_DTYPES, name_of, operands, upstream
+from ...core.runtime import in_turn, runtime_session
+from ...protos.errors import ModelFailed
+from .graph import ONNX_DTYPES, downstream, name_of, operands, upstream
+from .indices import guard_indices, indexing_nodes
 
 CPU = torch.device("cpu")
 
+# cuDNN takes every pointer to be a multiple of this.
+_ALIGNMENT = 16
+# The runtime frees the host's copies of kernels' arguments only at the end of a run that waits.
+_RUNS_BETWEEN_WAITS = 4096
+# What the CPU's Gather, Scatter and their kin say. It names a node, so it is not for callers.
+_BAD_INDEX = re.compile("out of data bounds|out of range value in index|invalid ind(ex|ice) found", re.IGNORECASE)
+_TOLD = "an index is out of range in the model; check the token ids and other integer inputs, and the rows' length"
+
 
 class Session:
-    """Computes `outputs` from those of `given` that they need. Any other weight is built in."""
+    """Computes `outputs` from those of `given` that they need. Any other weight is built in.
+
+    On a GPU, a run is queued behind torch's work and not waited for. Call it from `Hardware.compute`.
+    """
 
     def __init__(
         self,
@@ -40,37 +55,84 @@ class Session:
         view = ir.GraphView(
             inputs, outputs, nodes=nodes, initializers=weights, opset_imports=dict(graph.opset_imports), name="part"
         )
-        proto = ir.serde.serialize_model(ir.Model(view, ir_version=model.ir_version))  # type: ignore[arg-type]
+        part = ir.Model(view, ir_version=model.ir_version)  # type: ignore[arg-type]
+        self._checks = _IndexChecks([], [])
+        if device.type == "cuda" and indexing_nodes(model, nodes, inputs):
+            part = ir.Model(view.clone(), ir_version=model.ir_version)
+            checks = guard_indices(part)
+            sources = [value for value in part.graph.inputs if not downstream(part.graph, [value]).isdisjoint(checks)]
+            self._checks = _IndexChecks([*map(name_of, checks)], [*map(name_of, sources)])
+        proto = ir.serde.serialize_model(part)
         size = sum(value.const_value.nbytes for value in weights if value.const_value is not None)
         self._session = _open(proto, size, device, optimise, threads or torch.get_num_threads())
         self._device = device
+        self._runs = 0
         self.inputs, self.outputs = [name_of(value) for value in inputs], [name_of(value) for value in outputs]
 
     def __call__(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Outputs that torch has no type for, such as strings and sequences, are left out."""
-        binding, kind, number = self._session.io_binding(), self._device.type, self._device.index or 0
-        tensors = {name: values[name].contiguous() for name in self.inputs}
-        for name, tensor in tensors.items():
-            bind(binding, name, tensor)
-        for name in self.outputs:
-            binding.bind_output(name, kind, number)
+        tensors = {name: bindable(values[name]) for name in self.inputs}
+        if self._device.type == "cpu":
+            return self._run(tensors, None)
+        self._runs += 1
         options = ort.RunOptions()
-        if kind == "cuda":
-            # Each session has an arena of its own, and a graph may be cut into hundreds.
-            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{number}")
-            torch.cuda.synchronize(self._device)  # the runtime has streams of its own
-        self._session.run_with_iobinding(binding, options)
-        binding.synchronize_outputs()
-        results = zip(self.outputs, binding.get_outputs(), strict=True)
-        return {name: made for name, value in results if (made := _to_torch(value)) is not None}
+        if self._runs % _RUNS_BETWEEN_WAITS:
+            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        with in_turn(self._device):
+            results = self._run(tensors, options)
+        self._checks.require({name: values[name] for name in self.inputs}, results)
+        return {name: results[name] for name in self.outputs if name in results}
 
     def output(self, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """The first output."""
         return self(values)[self.outputs[0]]
 
+    def _run(self, tensors: Mapping[str, torch.Tensor], options: Any) -> dict[str, torch.Tensor]:
+        binding = self._session.io_binding()
+        names = [*self.outputs, *self._checks.outputs]
+        for name, tensor in tensors.items():
+            bind(binding, name, tensor)
+        for name in names:
+            binding.bind_output(name, self._device.type, self._device.index or 0)
+        try:
+            self._session.run_with_iobinding(binding, options)
+        except Exception as error:
+            if _BAD_INDEX.search(str(error)):
+                raise ModelFailed(_TOLD) from error
+            raise
+        results = zip(names, binding.get_outputs(), strict=True)
+        return {name: made for name, value in results if (made := _to_torch(value)) is not None}
+
+
+class _IndexChecks:
+    """The `outputs` that say whether a run's indices were in range, and the inputs whose values they depend on."""
+
+    def __init__(self, outputs: Sequence[str], sources: Sequence[str]) -> None:
+        self.outputs = outputs
+        self._sources = sources
+        self._passed_shapes: list[torch.Size] | None = None
+        self._passed: dict[str, weakref.ref[torch.Tensor]] = {}
+
+    def require(self, inputs: Mapping[str, torch.Tensor], results: Mapping[str, torch.Tensor]) -> None:
+        """To read them is to wait for the GPU, so the probes of a batch, which share its token ids, do not."""
+        shapes = [x.shape for x in inputs.values()]
+        same = shapes == self._passed_shapes and all(seen() is inputs[name] for name, seen in self._passed.items())
+        if same or not self.outputs:
+            return
+        if not torch.stack([results[name].all() for name in self.outputs]).all():
+            raise ModelFailed(_TOLD)
+        self._passed_shapes = shapes
+        self._passed = {name: weakref.ref(inputs[name]) for name in self._sources}
+
+
+def bindable(x: torch.Tensor) -> torch.Tensor:
+    """`x` or a copy of it: contiguous and, on a GPU, aligned, which a slice of a stack need not be."""
+    x = x.contiguous()
+    return x.clone() if x.is_cuda and x.data_ptr() % _ALIGNMENT else x
+
 
 def bind(binding: Any, name: str, x: torch.Tensor) -> None:
-    """Without a copy: `x` is contiguous, and must outlive the run."""
+    """Without a copy: `x` is `bindable`, and must outlive the run."""
     binding.bind_input(name, x.device.type, x.device.index or 0, int(ONNX_DTYPES[x.dtype]), x.shape, x.data_ptr())
 
 
@@ -90,8 +152,8 @@ def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: boo
     options.intra_op_num_threads = threads
     # There are many sessions, so none may hold on to memory between its runs.
     options.enable_cpu_mem_arena = False
-    # One block for a whole run would be too large for malloc to keep, and would be faulted in every time.
-    options.enable_mem_pattern = device.type != "cpu"
+    # One block for a whole run would be too large for malloc to keep, and an arena would keep one for each shape.
+    options.enable_mem_pattern = False
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory() as folder:
@@ -100,4 +162,4 @@ def _open(proto: onnx.ModelProto, size: int, device: torch.device, optimise: boo
             onnx.save_model(proto, source, save_as_external_data=True)  # type: ignore[arg-type]
         else:
             source = proto.SerializeToString()
-        return runtime_session(source, options, device)
+        return runtime_session(source, options, device, queued=True)

@@ -52,7 +52,7 @@ def load_private(settings: OracleSettings, clear: Mapping[str, Model]) -> tuple[
 
 def private_report(ensemble: Ensemble, database: Database) -> PrivateReport:
     about, budget = ensemble.description, DataSets(database).budget(ensemble.description.data_set)
-    notes = [_TRUSTED[ensemble.manifest.protection]]
+    notes = [_TRUSTED[ensemble.manifest.protection], *ensemble.notes]
     if about.training_mu:
         notes.append(f"its training cost epsilon {about.training_epsilon:.3g}; its answers cost no more")
     elif not budget.remaining:

@@ -1,4 +1,8 @@
-"""Loading teachers, and running them so that nothing but an answer's values depends on them."""
+"""Loading teachers, and running them so that nothing but an answer's values depends on them.
+
+Only the public trunk runs on a GPU, and its failure refuses a query before the charge. Teachers run on the CPU. On a
+GPU one of them could end the device for all: to hide that would sell pure noise, and to show it would tell of a shard.
+"""
 
 import contextlib
 import math
@@ -13,6 +17,7 @@ import torch
 from scipy.special import softmax
 
 from ...core.description import Description, Limits
+from ...core.devices import to_device
 from ...core.losses import Head, class_logits
 from ...core.manifest import MARK, File, Manifest, sha256
 from ...core.private_query import ON_SIMPLEX, PrivateAnswer, PrivateDescription, PrivateQuery, centre_of
@@ -42,7 +47,8 @@ class Ensemble:
     folder: Path
     trunk: Session | None
     teachers: tuple[Session, ...]
-    device: torch.device
+    hardware: Hardware
+    notes: tuple[str, ...]
     turn: threading.Lock = field(default_factory=threading.Lock)
 
     def answer(self, query: PrivateQuery) -> PrivateAnswer:
@@ -64,7 +70,7 @@ class Ensemble:
         def whole(teacher: Session) -> Floats:
             return np.concatenate([self._guarded(teacher, batch, kind) for batch in batches])
 
-        workers = min(len(self.teachers), torch.get_num_threads() if self.device == CPU else 1)
+        workers = min(len(self.teachers), torch.get_num_threads())
         # Handing a teacher to another thread takes longer than running it on a few values.
         parallel = workers > 1 and sum(x.numel() for batch in batches for x in batch) > _FEW_VALUES
         with ThreadPoolExecutor(workers, "zoracle-teacher") as threads:
@@ -74,11 +80,15 @@ class Ensemble:
 
     def _batches(self, inputs: Batch) -> list[list[torch.Tensor]]:
         """What teachers are fed, a part of the rows at a time. A trunk runs here, once for them all."""
-        batches = _cut([x.to(self.device) for x in inputs.values()], _INPUT_VALUES_AT_ONCE)
+        batches = _cut([x.cpu() for x in inputs.values()], _INPUT_VALUES_AT_ONCE)
         if (trunk := self.trunk) is None:
             return batches
-        features = [trunk.output(dict(zip(inputs, batch, strict=True))) for batch in batches]
-        return _cut([torch.cat(features)], _FEATURES_AT_ONCE)
+
+        def features(batch: list[torch.Tensor]) -> torch.Tensor:
+            there = (to_device(x, self.hardware.device) for x in batch)
+            return self.hardware.compute(lambda: trunk.output(dict(zip(inputs, there, strict=True))).cpu())
+
+        return _cut([torch.cat([*map(features, batches)])], _FEATURES_AT_ONCE)
 
     def _guarded(self, teacher: Session, batch: list[torch.Tensor], kind: str) -> Floats:
         rows, about = len(batch[0]), self.description
@@ -86,7 +96,7 @@ class Ensemble:
         # Nothing is logged or counted: that a teacher fails on an input is a fact about its shard.
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
             names = teacher.inputs if self.trunk else [spec.name for spec in about.model.inputs]
-            output = teacher(dict(zip(names, batch, strict=False)))[teacher.outputs[kind == "hints"]].cpu().float()
+            output = teacher(dict(zip(names, batch, strict=False)))[teacher.outputs[kind == "hints"]].float()
             if kind != "hints":
                 head = Head(self.manifest.output_kind, self.manifest.output_kind, output.shape[1:])
                 output = class_logits(head.scores(output))
@@ -108,26 +118,31 @@ def load(name: str, settings: PrivateSettings, data_sets: DataSets) -> Ensemble:
     if not kinds:
         raise BadModel("answers offers only hints, and the teachers have none")
 
-    def opened(device: torch.device) -> Ensemble:
-        def session(file: File, threads: int | None, mark: str | None) -> Session:
-            return _session(folder, file, device, threads, mark)
+    # Teachers run side by side, since a pool of threads for each would be thousands.
+    threads = 1 if manifest.teachers[1:] else None
+    teachers = tuple(_session(folder, file, CPU, threads, data_set.id) for file in manifest.teachers)
+    trunk, hardware, notes = _trunk(folder, manifest.trunk, settings.device)
+    classes = len(manifest.class_names)
+    model = Description(name, manifest.version, manifest.inputs, (classes,), classes, ("cross_entropy",))
+    limits = replace(_LIMITS, **settings.limits.model_dump(exclude_none=True))
+    model = replace(model, repeatable=bool(training_mu), device=str(hardware.device), limits=limits, queries=kinds)
+    public = data_set.id, data_set.delta, len(teachers), manifest.class_names, manifest.hint_shape, training_mu
+    return Ensemble(PrivateDescription(model, *public), manifest, folder, trunk, teachers, hardware, notes)
 
-        # Teachers run side by side, since a pool of threads for each would be thousands.
-        teachers = [session(file, 1 if manifest.teachers[1:] else None, data_set.id) for file in manifest.teachers]
-        classes = len(manifest.class_names)
-        model = Description(name, manifest.version, manifest.inputs, (classes,), classes, ("cross_entropy",))
-        limits = replace(_LIMITS, **settings.limits.model_dump(exclude_none=True))
-        model = replace(model, repeatable=bool(training_mu), device=str(device), limits=limits, queries=kinds)
-        public = data_set.id, data_set.delta, len(teachers), manifest.class_names, manifest.hint_shape, training_mu
-        trunk = session(manifest.trunk, None, None) if manifest.trunk else None
-        return Ensemble(PrivateDescription(model, *public), manifest, folder, trunk, tuple(teachers), device)
 
+def _trunk(folder: Path, file: File | None, asked: str) -> tuple[Session | None, Hardware, tuple[str, ...]]:
+    """The trunk, where it runs, and the cause if that is not where it was meant to."""
+    cpu = Hardware.choose("cpu", None)
+    if file is None:
+        unused = f"device {asked} is not used: teachers run on the CPU, and these have no trunk"
+        return None, cpu, () if asked in ("auto", "cpu") else (unused,)
+    hardware = Hardware.choose(asked, None)
     try:
-        return opened(Hardware.choose(settings.device, None).device)
+        return _session(folder, file, hardware.device, None, None), hardware, hardware.notes
     except NoCuda as error:
-        if settings.device != "auto":
-            raise BadModel(f"device {settings.device} was asked for, but {error}") from None
-        return opened(CPU)
+        if asked != "auto":
+            raise BadModel(f"device {asked} was asked for, but {error}") from None
+        return _session(folder, file, CPU, None, None), cpu, (f"the trunk runs on the CPU, because {error}",)
 
 
 def _session(folder: Path, file: File, device: torch.device, threads: int | None, mark: str | None) -> Session:

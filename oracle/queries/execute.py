@@ -1,7 +1,6 @@
 """Answering a checked query: rows in chunks that fit, and probes in stacks."""
 
 import math
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,11 +12,10 @@ from ...core.plugin import summed
 from ...core.query import Answer
 from ...protos.errors import TooLarge
 from ..engine import Group, Tensors, stacks
+from ..hardware import is_out_of_memory
 from .chooser import Choice
 from .chunk import Chunk
 from .plan import Plan
-
-_OUT_OF_MEMORY = re.compile("out of memory|(can't|failed to) allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
 
 def answer(plan: Plan, offset: Tensors) -> Iterator[Answer]:
@@ -53,12 +51,12 @@ class _Answering:
                 yield from self._rows(rest)
                 continue
             except (MemoryError, RuntimeError, Fail, RuntimeException) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             # Only here has the error let go of the tensors of the failed attempt.
             self._plan.model.offsets.clear()
             self._plan.model.held.clear()
-            torch.cuda.empty_cache()
+            self._plan.engine.hardware.release_memory()
             if rest.stack > 1:
                 self._most_probes = rest.stack // 2
             elif divisible and rest.rows > 1:
@@ -117,8 +115,3 @@ class _Rest:
     unprobed: bool
     probe: int = 0
     stack: int = 0  # the size of the last that was tried
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Only torch's GPU allocator has an exception of its own."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

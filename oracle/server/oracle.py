@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +12,13 @@ import grpc
 from prometheus_client import CollectorRegistry
 
 from ...core.storage import PathLike
-from ...protos.errors import BadModel
+from ...protos.errors import BadModel, Unreachable, to_status
+from ..hardware import DEVICE_FAILED, failure_of
 from ..ledger import Database, Keys, Ledger
 from ..model import Model
 from ..private.ensemble import Ensemble
 from ..settings import OracleSettings, read_settings
+from . import private_service, service
 from .catalog import load_all
 from .guard import Guard
 from .monitoring import note
@@ -58,8 +60,16 @@ class Oracle:
     def registry(self) -> CollectorRegistry:
         return self.guard.metrics.registry
 
+    @property
+    def failure(self) -> str | None:
+        """The fatal error of a GPU that it uses, if there was one. It then refuses every call: start a new process."""
+        served = [one.description for one in self.models.values()]
+        served += [one.description.model for one in self.private.values()]
+        return next(filter(None, (failure_of(about.device) for about in served)), None)
+
     def add_to(self, server: grpc.Server) -> None:
-        server.add_generic_rpc_handlers([self._service.handler(self.threads), self._private.handler(self.threads)])
+        handlers = self._service.handler(self.threads), self._private.handler(self.threads)
+        server.add_generic_rpc_handlers([_AfterFailure(lambda: self.failure), *handlers])
 
     def reload(self) -> None:
         """Read the settings and the models again, while the old ones go on answering. After an error they stay."""
@@ -103,6 +113,20 @@ class Oracle:
         if old is None or not same or _versions(old) != _versions(new):
             return new
         return replace(old, losses=new.losses)
+
+
+class _AfterFailure(grpc.GenericRpcHandler):
+    """Takes the oracle's calls once its GPU has failed, so that none is read or charged, and clients go elsewhere."""
+
+    def __init__(self, failure: Callable[[], str | None]) -> None:
+        self._failure = failure
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        ours = handler_call_details.method.startswith((f"/{service.NAME}/", f"/{private_service.NAME}/"))
+        if not ours or self._failure() is None:
+            return None
+        status = to_status(Unreachable(DEVICE_FAILED))
+        return grpc.stream_unary_rpc_method_handler(lambda _, context: context.abort_with_status(status))
 
 
 def add_oracle(server: grpc.Server, source: PathLike, **options: Any) -> Oracle:

@@ -85,6 +85,11 @@ class PrivateService:
         try:
             with ensemble.turn:
                 return ensemble.answer(query).to_proto().SerializeToString()
+        except Exception:
+            if charge.evaluations:
+                ledger.refund(charge, charge.evaluations)
+                call.charged = 0
+            raise
         finally:
             ledger.end(charge)
 

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ...core.storage import PathLike
 from ...protos.addresses import host_and_port
-from ...protos.errors import BadModel, InvalidArgument, LedgerDown
+from ...protos.errors import BadModel, InvalidArgument, LedgerDown, ModelFailed
 from ..model import Model
 from ..settings import read_settings
 from . import network, private_service, service
@@ -42,7 +42,7 @@ class Server:
             self._add_reflection()
             self.metrics_address = settings.metrics and self._serve_metrics(settings.metrics, stack)
             self.address = self._listen(settings.listen, network.credentials(settings.tls))
-            self._report_health(True)
+            self._report_health(ledger_up=True, device_works=True)
             self._server.start()
             self._watcher = threading.Thread(target=self._watch, name="zoracle-watch", daemon=True)
             self._watcher.start()
@@ -62,8 +62,10 @@ class Server:
         self.oracle.reload()
 
     def wait(self) -> None:
-        """Until another thread stops it, for a script that does nothing but serve."""
-        self._server.wait_for_termination()
+        """Until another thread stops it, for a script that does nothing but serve. It raises if a GPU fails."""
+        while not self._stopped.wait(_WATCH_SECONDS):
+            if failure := self.oracle.failure:
+                raise ModelFailed(failure)
 
     def stop(self, grace: float = 0.0) -> None:
         """Refuse new calls, and cancel those still running after `grace` seconds."""
@@ -120,24 +122,30 @@ class Server:
         self._server.add_generic_rpc_handlers([handler])
 
     def _watch(self) -> None:
-        was_up = True
+        was_up = worked = True
         while not self._stopped.wait(_WATCH_SECONDS):
             try:
                 self.oracle.database.ping()
                 cause = None
             except LedgerDown as error:
                 cause = str(error)
-            if (up := cause is None) != was_up:
+            up = cause is None
+            works = self.oracle.failure is None
+            if up != was_up:
                 note(logging.WARNING, "ledger up" if up else "ledger down", cause=cause)
-                self._report_health(up)
-            was_up = up
+            if worked and not works:
+                note(logging.CRITICAL, "device failed", cause=self.oracle.failure)
+            if (up, works) != (was_up, worked):
+                self._report_health(ledger_up=up, device_works=works)
+            was_up, worked = up, works
 
-    def _report_health(self, ready: bool) -> None:
-        """The empty service name stays healthy while the ledger is down, since a restart would not help."""
+    def _report_health(self, *, ledger_up: bool, device_works: bool) -> None:
+        """The empty service name is for liveness: a restart mends a failed GPU, but not a ledger that is down."""
         statuses = health_pb2.HealthCheckResponse
-        for name in (service.NAME, private_service.NAME):
-            self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
-        self.oracle.guard.metrics.ledger_up.set(ready)
+        ready = ledger_up and device_works
+        for name, healthy in (("", device_works), (service.NAME, ready), (private_service.NAME, ready)):
+            self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
+        self.oracle.guard.metrics.ledger_up.set(ledger_up)
 
 
 def serve(source: PathLike, **options: Any) -> Server:

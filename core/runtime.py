@@ -75,7 +75,7 @@ def _opened(source: bytes | Path, options: Any, device: torch.device, queued: bo
 
 @functools.cache
 def _trial_session(device: torch.device) -> Any:
-    """A session that has run a convolution on the GPU. Making it also makes the arena that queued sessions share."""
+    """A session that has run a convolution on the GPU."""
     import onnx.parser
     import onnxruntime as ort  # only now: a client without a front-end never needs it
 
@@ -85,10 +85,7 @@ def _trial_session(device: torch.device) -> Any:
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     try:
-        memory = ort.OrtMemoryInfo(
-            "Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, device.index, ort.OrtMemType.DEFAULT
-        )
-        ort.create_and_register_allocator_v2(_CUDA, memory, {}, ort.OrtArenaCfg(0, -1, -1, -1))  # all defaults
+        _register_arena(device)
         session = _opened(onnx.parser.parse_model(_TRIAL).SerializeToString(), options, device, queued=True)
         _run_trial(session, device, ort.RunOptions())
     except Exception as error:
@@ -97,6 +94,15 @@ def _trial_session(device: torch.device) -> Any:
             f"this GPU: {first_line(error)}"
         ) from error
     return session
+
+
+@functools.cache
+def _register_arena(device: torch.device) -> None:
+    """Make the arena that queued sessions share. The runtime refuses a second one, as after a trial that failed."""
+    import onnxruntime as ort
+
+    memory = ort.OrtMemoryInfo("Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, device.index, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator_v2(_CUDA, memory, {}, ort.OrtArenaCfg(0, -1, -1, -1))  # all defaults
 
 
 def _run_trial(session: Any, device: torch.device, options: Any) -> None:

@@ -17,6 +17,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -50,6 +51,8 @@ class Device:
     # For each run of a CUDA session: the name of its thread, and whether it shrank the arena.
     runs: list = field(default_factory=list)
     sessions: int = 0
+    # The runs of a session with a Conv whose inputs had other shapes than in the run before.
+    plans: int = 0
     # Set this to have every later use of the device fail, as it does after an assert in a kernel.
     failure: str | None = None
 
@@ -57,7 +60,7 @@ class Device:
         """Start counting afresh."""
         self.waits.clear()
         self.runs.clear()
-        self.sessions = 0
+        self.sessions = self.plans = 0
 
     def use(self):
         if self.failure:
@@ -256,6 +259,7 @@ class _Binding:
     def __init__(self, binding):
         self._binding = binding
         self._kinds = {}
+        self.shapes = {}
 
     def __getattr__(self, name):
         return getattr(self._binding, name)
@@ -263,6 +267,7 @@ class _Binding:
     def bind_input(self, name, kind, number, element_type, shape, pointer):
         if kind == "cuda" and pointer % 16:
             device.misaligned[f"{_caller()}: {name} {list(shape)}"] += 1
+        self.shapes[name] = tuple(shape)
         self._binding.bind_input(name, "cpu", 0, element_type, shape, pointer)
 
     def bind_output(self, name, kind="cpu", number=0):
@@ -288,6 +293,9 @@ class _Session(onnxruntime.InferenceSession):
         if self._on_device:
             device.use()
             device.sessions += 1
+            model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
+            self._convolves = any(node.op_type.startswith("Conv") for node in model.graph.node)
+            self._planned = None
         super().__init__(source, options, ["CPUExecutionProvider"], **more)
 
     def get_providers(self):
@@ -302,6 +310,9 @@ class _Session(onnxruntime.InferenceSession):
 
     def run_with_iobinding(self, binding, options=None):
         self._count(options)
+        if self._on_device and self._convolves and self._planned != binding.shapes:
+            self._planned = dict(binding.shapes)
+            device.plans += 1
         super().run_with_iobinding(binding)
 
     def _count(self, options):

@@ -31,6 +31,7 @@ from zoracle.core.signs import signs
 from zoracle.defense import DeepZeroDS, ZoAeDS, defend
 from zoracle.oracle import check, create_data_set, serve
 from zoracle.oracle.hardware import Hardware, is_out_of_memory
+from zoracle.oracle.loading import padding
 from zoracle.oracle.loading.read import read
 from zoracle.oracle.loading.session import Session
 from zoracle.protos import errors
@@ -289,6 +290,61 @@ def test_a_stack_on_the_general_path_waits_at_most_twice(pretend_gpu, net_file, 
         patch.setattr(Hardware, "stack", lambda *_, **__: 4)
         waits(model, 4)
         assert 0 < waits(model, 12) - waits(model, 4) <= 2 * 2
+
+
+@gpu
+def test_batches_of_changing_size_are_planned_for_once_until_padding_costs_more(
+    pretend_gpu, net, net_file, monkeypatch
+):
+    x = seeded(lambda: torch.rand(40, 1, 8, 8))
+    with served(net_file, device="cuda", share_outputs=True, path="general") as model:
+
+        def plans(*sizes):
+            pretend_gpu.clear()
+            for rows in sizes:
+                torch.testing.assert_close(model.outputs(x[:rows]), net(x[:rows]).detach())
+            return pretend_gpu.plans
+
+        assert plans(30, 7, 1, 30, 12, 29) == 1
+        assert plans(40, 2) == 1
+        monkeypatch.setattr(padding, "_VALUES_A_PLAN", 100 * x[0].numel())
+        assert (plans(2), plans(2), plans(2, 2, 2)) == (0, 1, 0)
+
+
+@gpu
+def test_coordinates_on_the_general_path_are_right_and_need_no_plans_the_second_time(net, net_file, batch):
+    weights = dict(net.named_parameters())
+    chosen = {name: torch.arange(2 + place % 3) for place, name in enumerate(weights)}
+    moves = [
+        {name: 0.05 * F.one_hot(index, weights[name].numel()).view(weights[name].shape).double()}
+        for name, indices in chosen.items()
+        for index in indices
+    ]
+    expected = exact_differences(net, *batch, moves).mean(1)
+    with served(net_file, tunable="*", device="cuda", path="general") as model:
+        for _ in range(2):
+            pretend_cuda.device.clear()
+            found = model.differences(*batch, coordinates=chosen, mu=0.05)
+            assert relative_error(torch.cat([*found.values()]), expected) < 1e-3
+    assert pretend_cuda.device.plans == 0
+
+
+def test_a_batch_is_not_padded_to_a_size_that_has_just_failed():
+    sizes = []
+
+    def run(inputs):
+        sizes.append(len(inputs["x"]))
+        if len(sizes) == 2:
+            raise MemoryError
+        return inputs
+
+    padded = padding.Padding(["x"])
+    padded.run(run, {"x": torch.ones(8, 2)})
+    with pytest.raises(MemoryError):
+        padded.run(run, {"x": torch.ones(6, 2)})
+    padded.run(run, {"x": torch.ones(3, 2)})
+    padded.run(run, {"x": torch.ones(2, 5)})
+    assert sizes == [8, 8, 3, 2]
 
 
 def tf32():

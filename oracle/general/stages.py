@@ -57,7 +57,8 @@ def cut(
         for value in taken:
             value.type = ir.TensorType(ONNX_DTYPES[facts.values[name_of(value)].dtype])
         if outputs:
-            session = Session(model, [*taken, *weights], outputs, device=device)
             stackable = facts.by_row.issuperset(map(name_of, (*taken, *outputs)))
+            by_row = [*map(name_of, taken)] if stackable and facts.independent_rows else []
+            session = Session(model, [*taken, *weights], outputs, device=device, by_row=by_row)
             stages.append(Stage(session, frozenset(session.inputs).intersection(tunable), stackable))
     return stages[::-1]

@@ -17,6 +17,7 @@ from ...core.runtime import in_turn, runtime_session
 from ...protos.errors import ModelFailed
 from .graph import ONNX_DTYPES, downstream, name_of, operands, upstream
 from .indices import guard_indices, indexing_nodes
+from .padding import Padding
 
 CPU = torch.device("cpu")
 
@@ -32,7 +33,9 @@ _TOLD = "an index is out of range in the model; check the token ids and other in
 class Session:
     """Computes `outputs` from those of `given` that they need. Any other weight is built in.
 
-    On a GPU, a run is queued behind torch's work and not waited for. Call it from `Hardware.compute`.
+    On a GPU, a run is queued behind torch's work and not waited for. Call it from `Hardware.compute`. If the inputs
+    `by_row` and all outputs have independent rows, name those: a batch may then be padded to an earlier one's size,
+    which is faster, but lets the last bits of a result depend on earlier runs.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Session:
         device: torch.device = CPU,
         optimise: bool = True,
         threads: int | None = None,
+        by_row: Sequence[str] = (),
     ) -> None:
         graph = model.graph
         given, outputs = graph.inputs if given is None else given, graph.outputs if outputs is None else outputs
@@ -67,13 +71,23 @@ class Session:
         self._session = _open(proto, size, device, optimise, threads or torch.get_num_threads())
         self._device = device
         self._runs = 0
+        convolves = any(node.op_type in ("Conv", "ConvTranspose") for node in nodes)
+        self._padding = Padding(by_row) if by_row and convolves else None
         self.inputs, self.outputs = [name_of(value) for value in inputs], [name_of(value) for value in outputs]
 
     def __call__(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Outputs that torch has no type for, such as strings and sequences, are left out."""
-        tensors = {name: bindable(values[name]) for name in self.inputs}
         if self._device.type == "cpu":
-            return self._run(tensors, None)
+            return self._run({name: bindable(values[name]) for name in self.inputs}, None)
+        return self._padding.run(self._queue, values) if self._padding else self._queue(values)
+
+    def output(self, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """The first output."""
+        return self(values)[self.outputs[0]]
+
+    def _queue(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        # Any copies are made first: the runtime's stream follows only the work that torch has queued by then.
+        tensors = {name: bindable(values[name]) for name in self.inputs}
         self._runs += 1
         options = ort.RunOptions()
         if self._runs % _RUNS_BETWEEN_WAITS:
@@ -82,10 +96,6 @@ class Session:
             results = self._run(tensors, options)
         self._checks.require({name: values[name] for name in self.inputs}, results)
         return {name: results[name] for name in self.outputs if name in results}
-
-    def output(self, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """The first output."""
-        return self(values)[self.outputs[0]]
 
     def _run(self, tensors: Mapping[str, torch.Tensor], options: Any) -> dict[str, torch.Tensor]:
         binding = self._session.io_binding()

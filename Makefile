@@ -1,19 +1,29 @@
 PYTHON ?= python3
 LOWEST ?= build/lowest
 BIN := .venv/bin
+GPU_PYTHON ?= $(BIN)/python
+REPORT ?= build/gpu.md
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Izoracle/protos=protos zoracle/protos/oracle.proto zoracle/protos/private.proto zoracle/protos/open_inference.proto
 GENERATED := oracle_pb2.py oracle_pb2.pyi oracle_pb2_grpc.py private_pb2.py private_pb2.pyi private_pb2_grpc.py open_inference_pb2.py open_inference_pb2.pyi
 
-.PHONY: demo test pytest lowest installs reference lint protos generate
+.PHONY: demo test pytest pretend gpu lowest installs reference lint protos generate
 
 demo: .venv/installed
 	$(BIN)/zoracle demo
 
-test: lint pytest
+test: lint pytest pretend
 
 pytest: .venv/installed
 	$(BIN)/$(PYTEST)
+
+# The CUDA branches, on a pretend device. PRETEND=tests runs the whole suite there.
+pretend: .venv/installed
+	$(BIN)/$(PYTEST) --pretend-cuda $(or $(PRETEND),-m gpu)
+
+# A real GPU's tests and figures, within 9 minutes. Another GPU_PYTHON must have zoracle and pytest already.
+gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed)
+	$(GPU_PYTHON) .ci/gpu.py $(REPORT) $(GPU_OPTIONS)
 
 # The tests again, in the venv LOWEST, with every dependency at the lowest version that pyproject.toml allows.
 lowest:

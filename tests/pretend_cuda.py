@@ -288,7 +288,7 @@ def _entry(options, key):
 
 
 class _Session(onnxruntime.InferenceSession):
-    def __init__(self, source, options=None, providers=None, **more):
+    def __init__(self, source, sess_options=None, providers=None, **more):
         self._on_device = any(PROVIDER in provider for provider in providers or ())
         if self._on_device:
             device.use()
@@ -296,7 +296,7 @@ class _Session(onnxruntime.InferenceSession):
             model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
             self._convolves = any(node.op_type.startswith("Conv") for node in model.graph.node)
             self._planned = None
-        super().__init__(source, options, ["CPUExecutionProvider"], **more)
+        super().__init__(source, sess_options, ["CPUExecutionProvider"], **more)
 
     def get_providers(self):
         return [PROVIDER] * self._on_device + super().get_providers()

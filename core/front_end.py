@@ -11,7 +11,7 @@ from torch import nn
 from ..protos.errors import BadFile
 from .chunks import rows_to_run
 from .export import to_onnx
-from .runtime import NoCuda, callers_session
+from .runtime import UNCHECKED_ON_CUDA, NoCuda, callers_session
 from .trial import agree
 
 if TYPE_CHECKING:
@@ -73,12 +73,21 @@ class FrontEnd:
     def _opened(self, device: torch.device) -> Any:
         model = self.proto()
         try:
+            if device.type == "cuda" and _computes_indices(model):
+                raise NoCuda("it computes indices, which a GPU would not check")
             return callers_session(model.SerializeToString(), device)
         except NoCuda as error:
             warnings.warn(f"the plugin's front-end runs on the CPU: {error}", stacklevel=2)
             return self._opened(torch.device("cpu"))
         except Exception as error:
             raise BadFile(f"the plugin's front-end cannot be loaded: {error}") from None
+
+
+def _computes_indices(model: "ModelProto") -> bool:
+    nodes = model.graph.node
+    constants = {tensor.name for tensor in model.graph.initializer}
+    constants.update(name for node in nodes if node.op_type == "Constant" for name in node.output)
+    return any(node.op_type in UNCHECKED_ON_CUDA and node.input[1] not in constants for node in nodes)
 
 
 def mixes_rows(front: Callable[[torch.Tensor], torch.Tensor], batch: torch.Tensor) -> bool:

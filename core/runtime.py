@@ -13,6 +13,9 @@ import torch
 
 from .devices import first_line
 
+# The operators whose second input holds indices, which only the CPU's kernels check.
+UNCHECKED_ON_CUDA = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
+
 _CUDA = "CUDAExecutionProvider"
 _SOFT_PAUSE = 1  # from omp.h
 # It needs cuDNN, cuBLAS and the runtime's own kernels, which are built for some architectures only.

@@ -4,6 +4,7 @@ Tests that take `pretend_gpu` count what happens on the pretend device, or break
 """
 
 import json
+import runpy
 import subprocess
 import sys
 import threading
@@ -23,6 +24,7 @@ from torch import nn
 
 from zoracle.client import connect, train_teachers
 from zoracle.core import devices, runtime
+from zoracle.core.front_end import FrontEnd
 from zoracle.core.losses import LOSSES, Head
 from zoracle.core.noise import Noise
 from zoracle.core.offset import Offset
@@ -127,7 +129,7 @@ def test_an_index_out_of_range_is_a_clear_error_that_costs_nothing(name, device,
     good = torch.tensor([[4, 2], [-5, -3], [0, 1]])
     with served(file, device=device, path="general", share_outputs=True, output_kind="logits") as model:
         for bad in ([5, 0], [-6, 0], [0, 3 if name == "GatherND" else 1 << 30]):
-            with pytest.raises(errors.ModelFailed, match="an index is out of range.*token ids"):
+            with pytest.raises(errors.ModelFailed, match="the range of integer inputs"):
                 model.outputs(torch.cat([good, torch.tensor([bad])]))
         assert model.spent == 0
         torch.testing.assert_close(model.outputs(good), torch.from_numpy(stock_outputs(file, good)[0]))
@@ -142,9 +144,18 @@ def test_the_guard_and_not_the_kernel_finds_a_position_beyond_its_table(tmp_path
     file = write_graph(tmp_path / "m.onnx", text, {"table": torch.arange(4.0), "zero": np.int64(0), "one": np.int64(1)})
     session = Session(read(file)[0], device=CUDA)
     assert session.output({"x": torch.ones(1, 4, device=CUDA)}).tolist() == [[1, 2, 3, 4]]
-    with pytest.raises(errors.ModelFailed, match="out of range") as raised:
+    with pytest.raises(IndexError, match="an index of the Gather"):
         session.output({"x": torch.ones(1, 5, device=CUDA)})
-    assert raised.value.__cause__ is None
+
+
+@gpu
+def test_a_front_end_that_computes_indices_runs_where_they_are_checked(tmp_path):
+    text = "g (float[N, 2] x) => (float[N, 2] y) { i = Cast<to = 7>(x) y = Gather(table, i) }"
+    front = FrontEnd("x", write_graph(tmp_path / "f.onnx", text, {"table": torch.tensor([5.0, 6.0])}).read_bytes())
+    with pytest.warns(UserWarning, match="runs on the CPU: it computes indices"):
+        assert front(torch.tensor([[1.0, 0.0]]), CUDA).tolist() == [[6, 5]]
+    with pytest.raises(errors.BadFile, match="front-end fails"):
+        front(torch.tensor([[2.0, 0.0]]), CUDA)
 
 
 @gpu
@@ -252,7 +263,7 @@ def test_runs_are_not_waited_for_and_the_same_token_ids_are_checked_once(pretend
         lookup.output({"ids": ids})
     assert pretend_gpu.waits.total() == 1
     assert [shrank for _, shrank in pretend_gpu.runs] == [False] * 10
-    with pytest.raises(errors.ModelFailed):
+    with pytest.raises(IndexError):
         lookup.output({"ids": ids + 1})
 
 
@@ -416,3 +427,18 @@ def test_a_defense_takes_its_local_differences_without_tf32(method, net_file, mo
 def test_out_of_memory_is_known_in_every_wording(words):
     assert is_out_of_memory(RuntimeError(words)) and is_out_of_memory(MemoryError())
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))
+
+
+def test_make_gpu_keeps_what_a_stopped_step_wrote_and_goes_on(tmp_path):
+    script = runpy.run_path(Path(__file__).parents[1] / ".ci" / "gpu.py")
+    step = script["Step"]
+    steps = [
+        step("Endless", "python -c 'import signal; print(6 * 7); signal.pause()'", 0.02),
+        step("Broken", "python -c 'raise SystemExit(3)'", 0.49),
+        step("Sound", "python -c 'print(7 * 8)'", 0.49),
+    ]
+    with (tmp_path / "report.md").open("w") as report:
+        assert not script["run"](steps, 100, report)
+    text = (tmp_path / "report.md").read_text()
+    places = [text.index(part) for part in ("42", "Endless: ran out", "failed with status 3", "56", "Sound: passed")]
+    assert places == sorted(places)

@@ -9,10 +9,9 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from ...core.runtime import UNCHECKED_ON_CUDA
 from .graph import Editor, operands
 
-_ALONG_AN_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
-_BY_TUPLES = ("GatherND", "ScatterND")
 _LEAST_OPSET = 9
 
 
@@ -25,22 +24,25 @@ def indexing_nodes(model: ir.Model, nodes: Iterable[ir.Node], inputs: Iterable[i
     for node in nodes:
         if not varying.isdisjoint(operands(node)):
             varying.update(node.outputs)
-        if node.op_type in _ALONG_AN_AXIS + _BY_TUPLES and not node.domain and node.inputs[1] in varying:
+        if node.op_type in UNCHECKED_ON_CUDA and not node.domain and node.inputs[1] in varying:
             found.append(node)
     return found
 
 
-def guard_indices(model: ir.Model) -> list[ir.Value]:
-    """Put 0 in place of each index that is out of range, and add outputs that are false there. Returns those."""
+def guard_indices(model: ir.Model) -> dict[ir.Value, str]:
+    """Put 0 in place of each index that is out of range, and add outputs that are false there.
+
+    Returns those outputs, each with the node that it is about.
+    """
     edit = Editor(model)
-    checks = []
+    checks = {}
     for node in indexing_nodes(model, model.graph, model.graph.inputs):
         edit.before = node
         indices = edit("Cast", node.inputs[1], to=ir.DataType.INT64)
         sizes = _sizes(node, edit)
         in_range = edit("And", edit("Less", indices, sizes), edit("Not", edit("Less", indices, edit("Neg", sizes))))
         node.replace_input_with(1, edit("Where", in_range, indices, edit.constant(np.int64(0))))
-        checks.append(in_range)
+        checks[in_range] = f"the {node.op_type} {node.name!r}"
     model.graph.outputs.extend(checks)
     return checks
 
@@ -48,7 +50,7 @@ def guard_indices(model: ir.Model) -> list[ir.Value]:
 def _sizes(node: ir.Node, edit: Editor) -> ir.Value:
     """The sizes of the axes that the node indexes, in a shape that broadcasts with its indices."""
     shape = edit("Shape", node.inputs[0])
-    if node.op_type in _ALONG_AN_AXIS:
+    if not node.op_type.endswith("ND"):
         return edit("Gather", shape, edit.constant(np.int64(node.attributes.get_int("axis", 0))))
     first = edit.integers([node.attributes.get_int("batch_dims", 0)])
     count = edit("Gather", edit("Shape", node.inputs[1]), edit.integers([-1]))

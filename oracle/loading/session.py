@@ -1,6 +1,5 @@
 """ONNX Runtime sessions over part of a graph, taking and giving torch tensors on the CPU or on a GPU."""
 
-import re
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,6 @@ import torch
 
 from ...core.export import LARGEST_SINGLE_FILE
 from ...core.runtime import in_turn, runtime_session
-from ...protos.errors import ModelFailed
 from .graph import ONNX_DTYPES, downstream, name_of, operands, upstream
 from .indices import guard_indices, indexing_nodes
 from .padding import Padding
@@ -25,9 +23,6 @@ CPU = torch.device("cpu")
 _ALIGNMENT = 16
 # The runtime frees the host's copies of kernels' arguments only at the end of a run that waits.
 _RUNS_BETWEEN_WAITS = 4096
-# What the CPU's Gather, Scatter and their kin say. It names a node, so it is not for callers.
-_BAD_INDEX = re.compile("out of data bounds|out of range value in index|invalid ind(ex|ice) found", re.IGNORECASE)
-_TOLD = "an index is out of range in the model; check the token ids and other integer inputs, and the rows' length"
 
 
 class Session:
@@ -60,12 +55,12 @@ class Session:
             inputs, outputs, nodes=nodes, initializers=weights, opset_imports=dict(graph.opset_imports), name="part"
         )
         part = ir.Model(view, ir_version=model.ir_version)  # type: ignore[arg-type]
-        self._checks = _IndexChecks([], [])
+        self._checks = _IndexChecks({}, [])
         if device.type == "cuda" and indexing_nodes(model, nodes, inputs):
             part = ir.Model(view.clone(), ir_version=model.ir_version)
             checks = guard_indices(part)
             sources = [value for value in part.graph.inputs if not downstream(part.graph, [value]).isdisjoint(checks)]
-            self._checks = _IndexChecks([*map(name_of, checks)], [*map(name_of, sources)])
+            self._checks = _IndexChecks({name_of(ok): node for ok, node in checks.items()}, [*map(name_of, sources)])
         proto = ir.serde.serialize_model(part)
         size = sum(value.const_value.nbytes for value in weights if value.const_value is not None)
         self._session = _open(proto, size, device, optimise, threads or torch.get_num_threads())
@@ -104,20 +99,15 @@ class Session:
             bind(binding, name, tensor)
         for name in names:
             binding.bind_output(name, self._device.type, self._device.index or 0)
-        try:
-            self._session.run_with_iobinding(binding, options)
-        except Exception as error:
-            if _BAD_INDEX.search(str(error)):
-                raise ModelFailed(_TOLD) from error
-            raise
+        self._session.run_with_iobinding(binding, options)
         results = zip(names, binding.get_outputs(), strict=True)
         return {name: made for name, value in results if (made := _to_torch(value)) is not None}
 
 
 class _IndexChecks:
-    """The `outputs` that say whether a run's indices were in range, and the inputs whose values they depend on."""
+    """The `outputs` that say whether each node's indices were in range, and the inputs whose values they depend on."""
 
-    def __init__(self, outputs: Sequence[str], sources: Sequence[str]) -> None:
+    def __init__(self, outputs: Mapping[str, str], sources: Sequence[str]) -> None:
         self.outputs = outputs
         self._sources = sources
         self._passed_shapes: list[torch.Size] | None = None
@@ -129,8 +119,10 @@ class _IndexChecks:
         same = shapes == self._passed_shapes and all(seen() is inputs[name] for name, seen in self._passed.items())
         if same or not self.outputs:
             return
-        if not torch.stack([results[name].all() for name in self.outputs]).all():
-            raise ModelFailed(_TOLD)
+        in_range = torch.stack([results[name].all() for name in self.outputs]).tolist()
+        for node, passed in zip(self.outputs.values(), in_range, strict=True):
+            if not passed:
+                raise IndexError(f"an index of {node} is out of range")
         self._passed_shapes = shapes
         self._passed = {name: weakref.ref(inputs[name]) for name in self._sources}
 

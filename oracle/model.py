@@ -96,7 +96,7 @@ def load(name: str, settings: ModelSettings) -> Model:
 
     notes = [*prepared.notes, *hardware.notes]
     try:
-        general = GeneralEngine(prepared, moved, hardware)
+        general = GeneralEngine(prepared, moved, hardware, pads=not settings.deterministic)
     except NoCuda as error:
         if settings.device != "auto":
             raise BadModel(f"device {settings.device} was asked for, but {error}") from None

@@ -320,6 +320,8 @@ def test_batches_of_changing_size_are_planned_for_once_until_padding_costs_more(
         assert plans(40, 2) == 1
         monkeypatch.setattr(padding, "_VALUES_A_PLAN", 100 * x[0].numel())
         assert (plans(2), plans(2), plans(2, 2, 2)) == (0, 1, 0)
+    with served(net_file, device="cuda", share_outputs=True, path="general", deterministic=True) as model:
+        assert plans(30, 7, 1) == 3
 
 
 @gpu

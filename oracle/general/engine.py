@@ -14,21 +14,22 @@ from .stages import Stage, cut
 
 
 class GeneralEngine:
-    def __init__(self, prepared: Prepared, tunable: Collection[str], hardware: Hardware) -> None:
+    def __init__(self, prepared: Prepared, tunable: Collection[str], hardware: Hardware, *, pads: bool = True) -> None:
         self.hardware, self.device, self.survey = hardware, hardware.device, prepared.survey
         self.output = name_of(prepared.runtime.graph.outputs[0])
         self.stacks = self.survey.independent_rows and not prepared.trial.fixed_rows
         self._model, self._tunable = prepared.runtime, tunable
+        self._cut = functools.partial(cut, self._model, facts=self.survey, device=self.device, pads=pads)
         # With its weights built in, the whole graph is optimised best.
-        self._whole = cut(self._model, (), self.survey, self.device)
+        self._whole = self._cut(())
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
-        return cut(self._model, self._tunable, self.survey, self.device)
+        return self._cut(self._tunable)
 
     @functools.cached_property
     def _fed(self) -> list[Stage]:
-        return cut(self._model, self._tunable, self.survey, self.device, whole=True)
+        return self._cut(self._tunable, whole=True)
 
     @functools.cached_property
     def weights(self) -> Tensors:

@@ -25,9 +25,9 @@ class Stage:
 
 
 def cut(
-    model: ir.Model, tunable: Collection[str], facts: Survey, device: torch.device, *, whole: bool = False
+    model: ir.Model, tunable: Collection[str], facts: Survey, device: torch.device, *, pads: bool, whole: bool = False
 ) -> list[Stage]:
-    """`whole` makes one stage, which is fed all the tunable tensors."""
+    """`whole` makes one stage, which is fed all the tunable tensors. With `pads`, a GPU may pad batches."""
     graph = model.graph
     weights = [graph.initializers[name] for name in tunable]
     from_data = downstream(graph, graph.inputs)
@@ -58,7 +58,7 @@ def cut(
             value.type = ir.TensorType(ONNX_DTYPES[facts.values[name_of(value)].dtype])
         if outputs:
             stackable = facts.by_row.issuperset(map(name_of, (*taken, *outputs)))
-            by_row = [*map(name_of, taken)] if stackable and facts.independent_rows else []
+            by_row = [*map(name_of, taken)] if pads and stackable and facts.independent_rows else []
             session = Session(model, [*taken, *weights], outputs, device=device, by_row=by_row)
             stages.append(Stage(session, frozenset(session.inputs).intersection(tunable), stackable))
     return stages[::-1]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..protos.errors import BadModel
+from .messages import first_line
 
 DEVICES = r"^(auto|cpu|cuda(:\d{1,2})?)$"
 _CPU = torch.device("cpu")
@@ -56,11 +57,6 @@ def _try_torch(device: torch.device) -> None:
     features = torch.conv2d(x, x).relu().flatten(1)
     if not torch.allclose((features @ features).cpu().float(), torch.tensor(2.0 * 128**2).float(), rtol=1e-2):
         raise RuntimeError("a small convolution gave a wrong result")
-
-
-def first_line(error: BaseException) -> str:
-    """CUDA's errors go on with lines of advice on debugging."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def to_device(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .devices import first_line
+from .messages import first_line
 
 # The operators whose second input holds indices, which only the CPU's kernels check.
 UNCHECKED_ON_CUDA = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")

@@ -13,7 +13,8 @@ from typing import TypeVar
 import psutil
 import torch
 
-from ..core.devices import first_line, tried_device, without_tf32
+from ..core.devices import tried_device, without_tf32
+from ..core.messages import first_line
 from ..core.runtime import NoCuda, shrink_arena
 from ..protos.errors import Unreachable
 

@@ -24,6 +24,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from zoracle.oracle import hardware
+from zoracle.oracle.difference.compiler import Compiler
 
 CUDA = torch.device("cuda", 0)
 MEMORY = 80 << 30
@@ -375,10 +376,33 @@ def _patch_torch():
     torch.onnx.export = export_without_rules
 
 
+def _patch_compiler():
+    """The compiler's process has no device, so it makes each of the GPU's forms into a kernel for the CPU."""
+    make = Compiler._kernel
+
+    def kernel_for(compiler, form):
+        if not _names_cuda(form.device):
+            return make(compiler, form)
+        with torch.overrides._pop_mode_temporarily():
+            kernel = make(compiler, form._replace(device="cpu"))
+
+        def on_the_device(*tensors):
+            device.use()
+            if not all(map(on_device, tensors)):
+                device.refuse(ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)"))
+            with torch.overrides._pop_mode_temporarily():
+                return marked(kernel(*tensors))
+
+        return on_the_device
+
+    Compiler._kernel = kernel_for
+
+
 @functools.cache
 def install():
     """Give this process the device, before it opens any session or starts any thread."""
     _patch_torch()
+    _patch_compiler()
     onnxruntime.InferenceSession = _Session
     onnxruntime.get_available_providers = lambda: [PROVIDER, "CPUExecutionProvider"]
     onnxruntime.create_and_register_allocator_v2 = lambda *_: device.use()

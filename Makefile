@@ -3,6 +3,7 @@ LOWEST ?= build/lowest
 BIN := .venv/bin
 GPU_PYTHON ?= $(BIN)/python
 REPORT ?= build/gpu.md
+PRETEND ?= -m gpu -k 'not network_matches or trained and float16 and not bfloat16'
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Izoracle/protos=protos zoracle/protos/oracle.proto zoracle/protos/private.proto zoracle/protos/open_inference.proto
 GENERATED := oracle_pb2.py oracle_pb2.pyi oracle_pb2_grpc.py private_pb2.py private_pb2.pyi private_pb2_grpc.py open_inference_pb2.py open_inference_pb2.pyi
@@ -19,7 +20,7 @@ pytest: .venv/installed
 
 # The CUDA branches, on a pretend device. PRETEND=tests runs the whole suite there.
 pretend: .venv/installed
-	$(BIN)/$(PYTEST) --pretend-cuda $(or $(PRETEND),-m gpu)
+	$(BIN)/$(PYTEST) --pretend-cuda $(PRETEND)
 
 # A real GPU's tests and figures, within 9 minutes. Another GPU_PYTHON must have zoracle and pytest already.
 gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed)

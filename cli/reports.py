@@ -8,7 +8,8 @@ from . import output
 if TYPE_CHECKING:
     from ..client import RemoteModel
     from ..core.description import Description
-    from ..core.private_query import PrivateBudget, PrivateDescription
+    from ..core.privacy import PrivateBudget
+    from ..core.private_query import PrivateDescription
     from ..oracle.server.check import ModelReport
 
 _LISTED = 12

@@ -13,8 +13,8 @@ import torch
 
 from ..protos.errors import BadModel
 from .messages import first_line
+from .choices import DEVICES
 
-DEVICES = r"^(auto|cpu|cuda(:\d{1,2})?)$"
 _CPU = torch.device("cpu")
 # The kernel's driver makes this, so it shows a GPU even where CUDA's libraries cannot be found.
 _DRIVER_FILE = Path("/dev/nvidiactl")

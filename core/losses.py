@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from ..protos.errors import WrongShape
 from .devices import to_device
+from .choices import OutputKind
 
-OutputKind = Literal["logits", "probabilities", "log_probabilities", "sigmoids", "values"]
 # A model that gives probabilities can give 0, and a loss must stay finite.
 SMALLEST_PROBABILITY = 1e-7
 # The label of a row whose scores hold a NaN, or on which a smoothed classifier abstains.

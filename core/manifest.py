@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..protos.errors import BadFile, BadModel
+from .choices import OutputKind
 from .description import Input
 from .export import LARGEST_SINGLE_FILE, save
-from .losses import OutputKind
 from .storage import PathLike, replacing
 
 if TYPE_CHECKING:

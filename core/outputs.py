@@ -6,8 +6,9 @@ from collections.abc import Collection
 import torch
 
 from ..protos.errors import BadModel
+from .choices import OutputKind
 from .description import FREE
-from .losses import Head, OutputKind
+from .losses import Head
 
 
 def chosen_output(floats: Collection[str], wanted: str | None) -> str:

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
-
-import torch
 
 from ..protos.errors import InvalidArgument
 
@@ -14,6 +13,35 @@ LARGEST_EPSILON = 1e5
 MU_RANGE = (1e-4, 1e3)
 # Votes teach most when the noise in each is about this large.
 _USEFUL_SD = 0.3
+
+
+@dataclass(frozen=True)
+class PrivateBudget:
+    """`limit`, `spent` and `remaining` are costs, as in private.proto. The properties give them as ε.
+
+    Costs add up, and ε does not: two halves of a budget each have more than half of its ε.
+    """
+
+    delta: float
+    limit: int
+    spent: int
+    remaining: int
+    evaluations: int | None = None
+
+    @property
+    def epsilon(self) -> float:
+        """The data set's whole budget."""
+        return epsilon_of_cost(self.limit, self.delta)
+
+    @property
+    def epsilon_spent(self) -> float:
+        """By all callers, and by every training with DP-SGD."""
+        return epsilon_of_cost(self.spent, self.delta)
+
+    @property
+    def epsilon_remaining(self) -> float:
+        """The largest ε that this caller can still spend in one run."""
+        return epsilon_of_cost(self.remaining, self.delta)
 
 
 def delta_of(mu: float, epsilon: float) -> float:
@@ -82,14 +110,6 @@ def too_few_teachers(teachers: int, classes: int, mu: float, delta: float) -> st
         f"{epsilon_of(mu, delta):.3g}: noise would drown the votes on even one row for each class. That takes "
         f"{fewest:,} teachers, and {suggested_teachers(mu):,} are suggested"
     )
-
-
-def onto_simplex(values: torch.Tensor) -> torch.Tensor:
-    """The nearest distribution to each row of finite [rows, classes] (Duchi et al., 2008)."""
-    values = values - values.amax(1, keepdim=True)
-    ordered = values.sort(1, descending=True).values
-    excess = (ordered.cumsum(1) - 1) / torch.arange(1, values.shape[1] + 1)
-    return (values - excess.amax(1, keepdim=True)).clamp(min=0)
 
 
 def _boundary(holds: Callable[[float], bool], high: float) -> tuple[float, float]:

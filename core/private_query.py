@@ -3,19 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
 
 import torch
 
 from ..protos import codec
 from ..protos import private_pb2 as pb
 from ..protos.errors import InvalidArgument, NotFinite, NotPermitted, TooLarge, WrongShape
+from .choices import ANSWER_KINDS
 from .description import Description
-from .privacy import MU_RANGE, epsilon_of, epsilon_of_cost, onto_simplex
+from .privacy import MU_RANGE, epsilon_of
 from .validation import checked_inputs
 
-Kind = Literal["votes", "probabilities", "logits", "hints"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
 ON_SIMPLEX = ("votes", "probabilities")
 RADIUS_RANGE = (1e-9, 1e12)
 
@@ -59,35 +57,6 @@ class PrivateDescription:
 
 
 @dataclass(frozen=True)
-class PrivateBudget:
-    """`limit`, `spent` and `remaining` are costs, as in private.proto. The properties give them as ε.
-
-    Costs add up, and ε does not: two halves of a budget each have more than half of its ε.
-    """
-
-    delta: float
-    limit: int
-    spent: int
-    remaining: int
-    evaluations: int | None = None
-
-    @property
-    def epsilon(self) -> float:
-        """The data set's whole budget."""
-        return epsilon_of_cost(self.limit, self.delta)
-
-    @property
-    def epsilon_spent(self) -> float:
-        """By all callers, and by every training with DP-SGD."""
-        return epsilon_of_cost(self.spent, self.delta)
-
-    @property
-    def epsilon_remaining(self) -> float:
-        """The largest ε that this caller can still spend in one run."""
-        return epsilon_of_cost(self.remaining, self.delta)
-
-
-@dataclass(frozen=True)
 class PrivateQuery:
     """The fields are those of `PrivateRequest` in private.proto."""
 
@@ -128,10 +97,20 @@ class PrivateAnswer:
         return PrivateAnswer(codec.decode(message.values, "the answer"), message.sd)
 
 
+def onto_simplex(values: torch.Tensor) -> torch.Tensor:
+    """The nearest distribution to each row of finite [rows, classes] (Duchi et al., 2008)."""
+    values = values - values.amax(1, keepdim=True)
+    ordered = values.sort(1, descending=True).values
+    excess = (ordered.cumsum(1) - 1) / torch.arange(1, values.shape[1] + 1)
+    return (values - excess.amax(1, keepdim=True)).clamp(min=0)
+
+
 def checked_private(query: PrivateQuery, about: PrivateDescription) -> PrivateQuery:
     """The query in the model's dtypes, or a typed error. No teacher is seen here, so no error can depend on one."""
-    if query.kind not in KINDS:
-        raise InvalidArgument(f"there are no answers of the kind {query.kind[:50]!r}; there are {', '.join(KINDS)}")
+    if query.kind not in ANSWER_KINDS:
+        raise InvalidArgument(
+            f"there are no answers of the kind {query.kind[:50]!r}; there are {', '.join(ANSWER_KINDS)}"
+        )
     if query.kind not in about.model.queries:
         raise NotPermitted(f"the owner does not offer {query.kind}, only {', '.join(about.model.queries)}")
     query = replace(query, inputs=checked_inputs(query.inputs, about.model))

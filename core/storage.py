@@ -1,18 +1,21 @@
 """Versioned files of tensors and JSON, in safetensors, written so that a crash leaves the old file whole."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors
-import safetensors.torch
-import torch
 
 from ..protos.errors import BadFile
+
+if TYPE_CHECKING:
+    import torch
 
 PathLike = str | os.PathLike[str]
 
@@ -37,6 +40,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def write(
     path: PathLike, kind: str, version: int, tensors: Mapping[str, torch.Tensor], fields: Mapping[str, Any]
 ) -> None:
+    # Only now: the commands for keys and usage need this module, and must start without torch.
+    import safetensors.torch
+    import torch
+
     metadata = {"format": f"zoracle.{kind}", "version": str(version), "fields": json.dumps(fields)}
     # safetensors refuses tensors that share memory.
     copies = {

@@ -17,9 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..core.devices import DEVICES
-from ..core.losses import OutputKind
-from ..core.private_query import KINDS, Kind
+from ..core.choices import ANSWER_KINDS, DEVICES, AnswerKind, OutputKind
 from ..core.storage import PathLike
 from ..protos.errors import BadModel
 
@@ -116,7 +114,7 @@ class PrivateSettings(_Strict):
     """docs/reference/settings.md explains each."""
 
     manifest: Path
-    answers: Annotated[tuple[Kind, ...], _OneOrMore, Field(min_length=1)] = KINDS
+    answers: Annotated[tuple[AnswerKind, ...], _OneOrMore, Field(min_length=1)] = ANSWER_KINDS
     device: _Device = "auto"
     limits: PrivateLimitSettings = PrivateLimitSettings()
 

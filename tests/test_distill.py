@@ -15,8 +15,8 @@ from zoracle.cli.main import app
 from zoracle.client import Propagate, Rona, connect, distill
 from zoracle.client.backends.private import Teachers
 from zoracle.client.distilling import beliefs, selection
-from zoracle.core.privacy import mu_of, onto_simplex
-from zoracle.core.private_query import PrivateAnswer
+from zoracle.core.privacy import mu_of
+from zoracle.core.private_query import PrivateAnswer, onto_simplex
 from zoracle.oracle import bring_teachers, create_data_set, serve
 from zoracle.protos import errors
 

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...core.private_query import PrivateAnswer, PrivateBudget, PrivateDescription, PrivateQuery, checked_private
+from ...core.privacy import PrivateBudget
+from ...core.private_query import PrivateAnswer, PrivateDescription, PrivateQuery, checked_private
 from ...core.query import Answer, Query
 from ...protos import codec, errors, oracle_pb2, private_pb2_grpc
 from ...protos import private_pb2 as pb

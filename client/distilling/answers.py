@@ -10,8 +10,8 @@ import torch
 
 from ...core import storage
 from ...core.checkpoint import Checkpoint
-from ...core.privacy import epsilon_of_cost, limit_of, mu_within
-from ...core.private_query import PrivateAnswer, PrivateBudget, PrivateQuery, checked_private
+from ...core.privacy import PrivateBudget, epsilon_of_cost, limit_of, mu_within
+from ...core.private_query import PrivateAnswer, PrivateQuery, checked_private
 from ...protos.errors import BadFile, BudgetExhausted
 from ..backends.private import Teachers
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from ...core.privacy import onto_simplex
-from ...core.private_query import PrivateDescription
+from ...core.private_query import PrivateDescription, onto_simplex
 from ...protos.errors import BadFile, InvalidArgument
 from ..local.fitting import outputs
 from ..local.images import Images

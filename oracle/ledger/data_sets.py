@@ -8,8 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ...core.privacy import cost_of, epsilon_of_cost, limit_of, mu_within
-from ...core.private_query import PrivateBudget
+from ...core.privacy import PrivateBudget, cost_of, epsilon_of_cost, limit_of, mu_within
 from ...protos.errors import BadModel, BudgetExhausted, InvalidArgument, LedgerDown
 from .charges import Ledger, Order
 from .database import Database

@@ -6,7 +6,8 @@ import math
 import onnx_ir as ir
 import torch
 
-from ...core.losses import Head, OutputKind
+from ...core.choices import OutputKind
+from ...core.losses import Head
 from ...core.outputs import chosen_output, could_be, head_for
 from ...core.trial import Trial, agree
 from ...protos.errors import BadModel

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...core.manifest import MARK, sha256
-from ...core.privacy import mu_within, too_few_teachers
-from ...core.private_query import PrivateBudget, PrivateDescription
+from ...core.privacy import PrivateBudget, mu_within, too_few_teachers
+from ...core.private_query import PrivateDescription
 from ...protos.errors import BadModel
 from ..ledger import Database, DataSets
 from ..model import Model

@@ -8,6 +8,7 @@ import grpc
 import torch
 
 from ....core import losses
+from ....core.choices import OutputKind
 from ....core.description import Description, Input, fits
 from ....core.outputs import chosen_output, could_be, head_for
 from ....core.query import Answer, Query
@@ -20,7 +21,7 @@ from .wire import DTYPES, Endpoint, Refused
 
 Tensors = Mapping[str, torch.Tensor]
 
-_KINDS = get_args(losses.OutputKind)
+_KINDS = get_args(OutputKind)
 _SET_KIND = f"set output_kind (--output-kind) to one of {', '.join(_KINDS)}"
 # A GPU's kernels do not round alike from run to run.
 _SAME = 1e-4

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from ....core.choices import OutputKind
 from ....core.description import FREE, Input, fits, shape_text
-from ....core.losses import OutputKind
 from ....protos import open_inference_pb2 as pb
 from ....protos.errors import InvalidArgument
 from .wire import DTYPES

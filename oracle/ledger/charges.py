@@ -12,23 +12,28 @@ import sqlalchemy as sa
 from ...protos.errors import BudgetExhausted, LedgerDown, NotPermitted
 from .database import Database
 from .periods import balance, moment
+from .statements import Statement
 from .tables import ACCOUNTS, ANYONE, CHARGES, FORMAT
 
 # A ledger in memory must not grow for ever. It forgets older charges, but not their sum.
 _REMEMBERED = 20_000
 
-# Building a statement takes longer than running it, so those of every query are built once.
 _ACCOUNT = (ACCOUNTS.c.key == sa.bindparam("who")) & (ACCOUNTS.c.model == sa.bindparam("what"))
 _COST = sa.bindparam("cost", type_=sa.BigInteger)
-_TAKE = (
+_TAKE = Statement(
     ACCOUNTS.update()
     .where(_ACCOUNT)
     .values(spent=ACCOUNTS.c.spent + _COST, remaining=ACCOUNTS.c.remaining - _COST)
     .returning(ACCOUNTS.c.remaining, ACCOUNTS.c.budget, ACCOUNTS.c.period, ACCOUNTS.c.renews)
 )
-_RECORD = CHARGES.insert().returning(CHARGES.c.id)
-_LOCK_ALL = FORMAT.update().values(version=FORMAT.c.version)
-_SPENT = sa.select(sa.func.coalesce(sa.func.sum(ACCOUNTS.c.spent), 0))
+_RECORD = Statement(
+    CHARGES.insert()
+    .values({name: sa.bindparam(name) for name in ("time", "key", "model", "request_id", "evaluations", "receipt")})
+    .values(repeats=0)
+    .returning(CHARGES.c.id)
+)
+_LOCK_ALL = Statement(FORMAT.update().values(version=FORMAT.c.version))
+_SPENT = Statement(sa.select(sa.func.coalesce(sa.func.sum(ACCOUNTS.c.spent), 0).label("spent")))
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Ledger:
     def spent(self) -> int:
         """By all callers, on all models."""
         with self.database.transaction() as connection:
-            return int(connection.scalar(_SPENT) or 0)
+            return _spent(connection)
 
     def admit_anyone(self, model: str) -> None:
         """Open the account that an oracle without keys charges."""
@@ -126,12 +131,12 @@ class Ledger:
     def take(self, connection: sa.Connection, order: Order) -> Charge:
         """Charge within a transaction. Each write locks its row until the commit, and an error undoes them all."""
         now, cost, named = int(self.clock()), order.evaluations, {"who": order.key, "what": order.model}
-        record = {"time": now, "key": order.key, "model": order.model, "request_id": order.request_id, "repeats": 0}
-        number = connection.scalar(_RECORD, record | {"evaluations": cost, "receipt": order.receipt})
+        record = {"time": now, "key": order.key, "model": order.model, "request_id": order.request_id}
+        number = _RECORD.run(connection, **record, evaluations=cost, receipt=order.receipt)[0].id
         if self.budget is not None:
-            connection.execute(_LOCK_ALL)
-            _require(order, max(0, self.budget - int(connection.scalar(_SPENT) or 0)), "the oracle")
-        account = connection.execute(_TAKE, named | {"cost": cost}).one_or_none()
+            _LOCK_ALL.run(connection)
+            _require(order, max(0, self.budget - _spent(connection)), "the oracle")
+        account = next(iter(_TAKE.run(connection, **named, cost=cost)), None)
         if account is None:
             raise NotPermitted("your key has no budget for this model")
         remaining, renews = balance(account, now)
@@ -156,6 +161,10 @@ class Ledger:
                     return None
             self._repeating[earlier.id] += 1
             return int(earlier.id)
+
+
+def _spent(connection: sa.Connection) -> int:
+    return int(_SPENT.run(connection)[0].spent)
 
 
 def _require(order: Order, left: int, whose: str, renews: int | None = None) -> None:

@@ -34,6 +34,7 @@ class Database:
 
     def __init__(self, where: str | None, *, create: bool = True) -> None:
         self.durable, self.exists = where is not None, False
+        self._kept: sa.Connection | None = None
         self._file: tuple[Path, int] | None = None
         # SQLite has one writer, and sleeps where a lock would wake the next at once.
         self._turn: contextlib.AbstractContextManager[Any] = threading.Lock()
@@ -66,7 +67,7 @@ class Database:
         A `patient` one may take as long as it needs.
         """
         try:
-            with self._turn, self._engine.begin() as connection:
+            with self._turn, self._connection() as connection, connection.begin():
                 # SQLite would go on writing to a file that nobody can open again.
                 if self._file and self._file[0].stat().st_ino != self._file[1]:
                     raise OSError("its file was replaced")
@@ -85,6 +86,9 @@ class Database:
 
     def close(self) -> None:
         with self._turn:
+            if self._kept is not None:
+                self._kept.close()
+                self._kept = None
             self._engine.dispose()
 
     def __enter__(self) -> Self:
@@ -92,6 +96,20 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sa.Connection]:
+        """SQLite's only connection is kept between transactions, since fetching it takes as long as a statement."""
+        connection = self._kept or self._engine.connect()
+        self._kept = None
+        try:
+            yield connection
+            if connection.dialect.name == "sqlite":
+                self._kept = connection
+        finally:
+            # After an error it goes back to the pool, which rolls back whatever a failed commit has left open.
+            if self._kept is None:
+                connection.close()
 
     def _check_format(self, create: bool) -> None:
         # Replicas that start together race to make the tables, and those that lose look again.

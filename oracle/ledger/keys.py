@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from ...protos.errors import BadKey, InvalidArgument
 from .database import Database
 from .periods import Period, balance, end_of, moment
+from .statements import Statement
 from .tables import ACCOUNTS, KEYS, SECRETS
 
 PERMISSIONS = ("labels", "losses", "outputs", "tuning", "weights", "private")
@@ -22,7 +23,7 @@ _PREFIX = "zk1_"  # with the format's version; secret scanners can look for it
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 _LARGEST = 1 << 62
 
-_IDENTIFY = (
+_IDENTIFY = Statement(
     sa.select(SECRETS.c.key, SECRETS.c.expires, ACCOUNTS.c.model, ACCOUNTS.c.permissions)
     .join_from(SECRETS, ACCOUNTS, SECRETS.c.key == ACCOUNTS.c.key)
     .where(SECRETS.c.digest == sa.bindparam("presented"))
@@ -65,7 +66,7 @@ class Keys:
     def identify(self, secret: str) -> Caller:
         """Nothing is cached, so that a revocation holds from the next call, on every replica."""
         with self.database.transaction() as connection:
-            rows = connection.execute(_IDENTIFY, {"presented": _digest(secret)}).all()
+            rows = _IDENTIFY.run(connection, presented=_digest(secret))
         if not rows or (rows[0].expires is not None and self.clock() >= rows[0].expires):
             raise BadKey("the oracle does not accept this key: it is mistyped, replaced or revoked")
         return Caller(rows[0].key, {row.model: row.permissions.split() for row in rows})

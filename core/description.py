@@ -1,5 +1,6 @@
 """All that a client is told about a model."""
 
+import functools
 import hashlib
 import math
 from dataclasses import asdict, dataclass, field
@@ -80,8 +81,7 @@ class Description:
     @property
     def revision(self) -> str:
         """The version and the set of tunable tensors, which together fix what a direction without scales means."""
-        names = b"".join(hashlib.sha256(name.encode()).digest() for name in sorted(self.tunable))
-        return f"{self.version}/{hashlib.sha256(names).hexdigest()[:16]}"
+        return f"{self.version}/{_digest_of_names(tuple(self.tunable))}"
 
     @property
     def scales(self) -> dict[str, float]:
@@ -121,6 +121,13 @@ class Description:
             replicas=max(1, message.replicas),
             smoothing=Smoothing(noise.input, noise.sigma, noise.n, noise.alpha) if noise.n else None,
         )
+
+
+@functools.lru_cache(maxsize=64)
+def _digest_of_names(names: tuple[str, ...]) -> str:
+    """It is cached because every request needs it, and a model may have hundreds of tunable tensors."""
+    digests = b"".join(hashlib.sha256(name.encode()).digest() for name in sorted(names))
+    return hashlib.sha256(digests).hexdigest()[:16]
 
 
 def fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:

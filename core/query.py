@@ -49,7 +49,7 @@ class Query:
 
     @property
     def rows(self) -> int:
-        return len(next(iter(self.inputs.values())))
+        return next(iter(self.inputs.values())).shape[0]
 
     @property
     def wants_base(self) -> bool:
@@ -67,8 +67,8 @@ class Query:
     @property
     def evaluations(self) -> int:
         """The charge: rows × probed or noisy passes, and the rows once more if the unprobed pass is asked for."""
-        probes, sides, _ = self.differences_shape
-        return self.rows * (probes * sides + self.draws + self.wants_base * self.label_draws)
+        probed = 0 if self.probes is None else len(self.probes) * (1 + self.central)
+        return self.rows * (probed + self.draws + self.wants_base * self.label_draws)
 
     def to_proto(self) -> pb.QueryRequest:
         request = pb.QueryRequest(
@@ -96,7 +96,7 @@ class Query:
             inputs=decode_named(request.inputs, "input"),
             targets=decode(request.targets, "y") if request.HasField("targets") else None,
             loss=request.loss,
-            offset=Offset.from_proto(request.offset),
+            offset=Offset.from_proto(request.offset) if request.HasField("offset") else Offset(),
             want_labels=request.want_labels,
             want_losses=request.want_losses,
             want_outputs=request.want_outputs,

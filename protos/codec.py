@@ -24,9 +24,10 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 def encode(tensor: torch.Tensor) -> pb.Tensor:
-    array = tensor.numpy(force=True)
+    # To force the conversion takes four more operators, which most tensors do not need.
+    array = tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu or tensor.is_neg() or tensor.is_conj())
     data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-    return pb.Tensor(dtype=dtype_name(tensor), shape=tensor.shape, data=data)
+    return pb.Tensor(dtype=dtype_name(tensor), shape=array.shape, data=data)
 
 
 def decode(message: pb.Tensor, what: str) -> torch.Tensor:

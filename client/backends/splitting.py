@@ -39,6 +39,8 @@ class Piece:
 
     def placed(self, block: Answer) -> Answer:
         """A block of this piece's answer, as one of the whole query's."""
+        if self.share == 1 and not self.first_row and not self.first_probe:
+            return block
         differences = block.differences
         if differences is not None and not self.query.per_row:
             differences = differences * self.share
@@ -50,6 +52,9 @@ def pieces(query: Query, model: Description, replicas: int = 1) -> Iterator[Piec
     """The same arguments give the same pieces, so that asking again is a repeat of each."""
     if query.noise is not None:
         yield from _of_votes(query, query.noise, model, replicas)
+        return
+    if replicas < 2:
+        yield from _within_limits(query, model)
         return
     for piece in _within_limits(query, model):
         for part in _spread(piece.query, model, replicas):
@@ -119,7 +124,7 @@ def _within_limits(query: Query, model: Description) -> Iterator[Piece]:
         tensors = [*query.inputs.values(), *([] if query.targets is None else [query.targets])]
         answered = 2 + query.want_outputs * abs(math.prod(model.output_shape))
         ample = min(room, max(_AMPLE_BYTES, sum(x.nbytes for x in query.offset.dense.values())))
-        rows = min(limits.rows, ample // sum(x[0].nbytes for x in tensors), limits.reply_values // (2 * answered))
+        rows = min(limits.rows, ample // sum(x.nbytes // rows for x in tensors), limits.reply_values // (2 * answered))
     for first_row in range(0, query.rows, max(1, rows)):
         part = query if rows >= query.rows else _rows(query, slice(first_row, first_row + max(1, rows)))
         count, sides, columns = part.differences_shape

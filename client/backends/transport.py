@@ -79,6 +79,10 @@ class OracleBackend:
         def answer(number: int, piece: Piece, to_follow: int = 0) -> list[Answer]:
             return [*map(piece.placed, self._answer(_Request(piece.query, f"{request_id}/{number}", stop, to_follow)))]
 
+        if len(parts) == 1:
+            blocks = answer(0, parts[0])
+            whole = len(blocks) == 1 and query.probes is None and query.noise is None
+            return blocks[0] if whole else assembled(query, blocks)
         if stop is None:
             # So the oracle refuses the first piece that is no repeat, and none is paid for in vain.
             costs = itertools.accumulate(piece.query.evaluations for piece in parts)
@@ -124,7 +128,7 @@ class OracleBackend:
 
     def _call(self, replica: Replica, request: _Request, offset: Offset) -> list[Answer]:
         query = request.query
-        message = replace(query, offset=offset).to_proto()
+        message = (query if offset is query.offset else replace(query, offset=offset)).to_proto()
         seeded = query.offset.sizes or isinstance(query.probes, WeightDirections)
         message.model, message.request_id = self._model.model, request.id
         message.evaluations_to_follow = request.to_follow

@@ -17,9 +17,10 @@ from .tensors import checked_inputs, checked_targets
 
 def checked(query: Query, model: Description) -> Query:
     """The query with its loss named and its tensors in the model's dtypes; or a typed error."""
-    query = replace(query, inputs=checked_inputs(query.inputs, model), loss=query.loss or model.losses[0])
-    if query.loss not in model.losses:
-        raise InvalidArgument(f"the model has no loss {query.loss[:200]!r}; it offers {', '.join(model.losses)}")
+    inputs = checked_inputs(query.inputs, model)
+    loss = query.loss or model.losses[0]
+    if loss not in model.losses:
+        raise InvalidArgument(f"the model has no loss {loss[:200]!r}; it offers {', '.join(model.losses)}")
     if query.want_labels and not model.classes:
         raise InvalidArgument("the model is not a classifier, so it has no labels")
     if query.want_outputs and not model.outputs_shared:
@@ -32,9 +33,11 @@ def checked(query: Query, model: Description) -> Query:
             raise NotPermitted(f"the owner does not offer you {kind}")
     return replace(
         query,
-        targets=checked_targets(query.targets, query.rows, query.loss, model) if needs_targets else None,
+        inputs=inputs,
+        loss=loss,
+        targets=checked_targets(query.targets, query.rows, loss, model) if needs_targets else None,
         offset=checked_offset(query.offset, model),
-        probes=None if query.probes is None else checked_probes(query.probes, query, model),
+        probes=None if query.probes is None else checked_probes(query.probes, replace(query, inputs=inputs), model),
         noise=None if query.noise is None else checked_noise(query.noise, query.rows, model),
         label_draws=model.label_draws,
     )

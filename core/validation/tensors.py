@@ -27,7 +27,7 @@ def checked_inputs(inputs: Mapping[str, torch.Tensor], model: Description) -> di
     if missing := [name for name in names if name not in inputs]:
         raise UnknownTensor(f"the model also needs the input {missing[0]!r}; its inputs are {', '.join(names)}")
     tensors = {spec.name: _input(inputs[spec.name], spec) for spec in model.inputs}
-    rows = {name: len(tensor) for name, tensor in tensors.items()}
+    rows = {name: tensor.shape[0] for name, tensor in tensors.items()}
     if len(set(rows.values())) > 1:
         raise WrongShape(f"the inputs differ in their numbers of rows: {rows}")
     return tensors
@@ -70,7 +70,7 @@ def finite_floats(tensor: torch.Tensor, what: str, dtype: torch.dtype = torch.fl
     if not tensor.is_floating_point():
         hint = " (for pixels, divide by 255)" if tensor.dtype == torch.uint8 else ""
         raise WrongDtype(f"{what} is {dtype_name(tensor)}, but must be floating point{hint}")
-    tensor = tensor.to(dtype)
+    tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
     # A sum is much cheaper than a mask, and is finite unless a value is not or the values are huge.
     if not math.isfinite(tensor.sum().item()) and (wrong := ~tensor.isfinite()).any():
         raise NotFinite(f"{what} holds {tensor[wrong][0].item()} at {wrong.nonzero()[0].tolist()}")
@@ -96,12 +96,13 @@ def _input(tensor: torch.Tensor, spec: Input) -> torch.Tensor:
 
 
 def _labels(targets: torch.Tensor, classes: int) -> torch.Tensor:
-    if targets.numel() != len(targets):
+    if targets.numel() != targets.shape[0]:
         raise WrongShape(f"y has shape {list(targets.shape)}; labels have shape [rows]")
     if targets.is_floating_point() or targets.is_complex():
         raise WrongDtype(f"y is {dtype_name(targets)}, but labels must be integers")
     labels = targets.long().flatten()
-    if (wrong := (labels < 0) | (labels >= classes)).any():
-        row = first_set(wrong)
+    # Read as unsigned, a negative label is too large, so one reduction finds both faults.
+    if labels.cpu().numpy().view("uint64").max(initial=0) >= classes:
+        row = first_set((labels < 0) | (labels >= classes))
         raise WrongLabel(f"row {row} has label {int(labels[row])}; the model's classes are 0 to {classes - 1}")
     return labels

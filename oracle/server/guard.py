@@ -13,7 +13,7 @@ from ...protos import errors
 from ..ledger import Caller, Keys
 from ..ledger.tables import ANYONE
 from ..settings import OracleSettings
-from .monitoring import Metrics, note
+from .monitoring import Metrics, log, note
 from .scheduler import Queue
 
 
@@ -72,6 +72,8 @@ class Guard:
         if call.charged:
             self.metrics.charged.labels(call.model).inc(call.charged)
         level = logging.DEBUG if outcome in ("OK", "NOT_CACHED", "PRIVATE_MODEL") else logging.INFO
+        if not log.isEnabledFor(level):
+            return
         fields = {"key": call.caller and call.caller.key, "model": call.model, "request_id": call.request_id}
         fields |= {"method": method, "outcome": outcome, "peer": call.context.peer()}
         note(level, "call", exc_info=False, **fields, charged=call.charged, seconds=round(seconds, 6))

@@ -141,7 +141,7 @@ class OracleProcess(contextlib.AbstractContextManager):
 
     def start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["zoracle.oracle", "psycopg", "pytest", "torch._dynamo"])
+        context.set_forkserver_preload(["zoracle.oracle.server.server", "psycopg", "pytest", "torch._dynamo"])
         receiving, sending = context.Pipe(duplex=False)
         self.process = context.Process(target=_serve, args=(self._source, self._options, sending))
         self.process.start()

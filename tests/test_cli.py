@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from services import write_config
 from support import ZORACLE, stock_outputs
 
 from zoracle.bench import demos
@@ -74,6 +75,15 @@ def test_check_and_describe_tell_the_same(zoracle, net_file, server):
 def test_imports_stay_light(imported, absent):
     code = f"import sys, {imported}; sys.exit('{absent}' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_keys_and_usage_import_no_torch(ledger, tmp_path):
+    config = write_config(tmp_path / "oracle.toml", {"keys": True, "ledger": ledger, "models": {"m": {"file": "m"}}})
+    for command in (["keys", "create", config, "ann", "--budget", "5"], ["keys", "list", config], ["usage", config]):
+        done = subprocess.run([sys.executable, "-X", "importtime", ZORACLE, *command], capture_output=True, text=True)
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert done.returncode == 0 and "sqlalchemy" in imported, done.stderr[-500:]
+        assert not imported & {"torch", "onnx", "onnxruntime", "scipy"}
 
 
 def test_the_model_benchmark_measures_each_way(net_file, files):

@@ -1,7 +1,7 @@
 """A query and its answer, and their forms on the wire."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -22,6 +22,8 @@ from .probes import (
 
 UNPROBED_FIELDS = ("labels", "losses", "outputs")
 ANSWER_FIELDS = (*UNPROBED_FIELDS, "differences", "votes")
+# Queries share it, so that its digest is worked out once.
+_NO_OFFSET = Offset()
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Query:
     inputs: Mapping[str, torch.Tensor]
     targets: torch.Tensor | None = None
     loss: str = ""
-    offset: Offset = field(default_factory=Offset)
+    offset: Offset = _NO_OFFSET
     want_labels: bool = False
     want_losses: bool = False
     want_outputs: bool = False
@@ -96,7 +98,7 @@ class Query:
             inputs=decode_named(request.inputs, "input"),
             targets=decode(request.targets, "y") if request.HasField("targets") else None,
             loss=request.loss,
-            offset=Offset.from_proto(request.offset) if request.HasField("offset") else Offset(),
+            offset=Offset.from_proto(request.offset) if request.HasField("offset") else _NO_OFFSET,
             want_labels=request.want_labels,
             want_losses=request.want_losses,
             want_outputs=request.want_outputs,

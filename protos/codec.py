@@ -14,6 +14,8 @@ from .errors import InvalidArgument, WrongDtype, WrongShape
 M = TypeVar("M", bound=Message)
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+# For each, its type in memory and on the wire. Any byte but 0 is true.
+_NUMPY = {name: (np.dtype(name), np.dtype("uint8" if name == "bool" else name).newbyteorder("<")) for name in DTYPES}
 MAX_RANK = 8
 # Well under the 4 MiB that gRPC peers and proxies accept by default.
 MESSAGE_BYTES = 1 << 20
@@ -32,17 +34,18 @@ def encode(tensor: torch.Tensor) -> pb.Tensor:
 
 def decode(message: pb.Tensor, what: str) -> torch.Tensor:
     """Read a tensor that a stranger may have sent; `what` names it in errors."""
-    if message.dtype not in DTYPES:
-        raise WrongDtype(f"{what} has dtype {message.dtype[:50]!r}; use one of {', '.join(DTYPES)}")
-    if len(message.shape) > MAX_RANK:
-        raise WrongShape(f"{what} has {len(message.shape)} dimensions; the limit is {MAX_RANK}")
-    shape, dtype, data = list(message.shape), np.dtype(message.dtype), message.data
+    name, sizes = message.dtype, message.shape
+    if name not in _NUMPY:
+        raise WrongDtype(f"{what} has dtype {name[:50]!r}; use one of {', '.join(DTYPES)}")
+    if len(sizes) > MAX_RANK:
+        raise WrongShape(f"{what} has {len(sizes)} dimensions; the limit is {MAX_RANK}")
+    dtype, stored = _NUMPY[name]
+    shape, data = sizes[:], message.data
     # An empty tensor could otherwise claim dimensions whose product overflows.
     plausible = min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < 1 << 40
     if not plausible or math.prod(shape) * dtype.itemsize != len(data):
-        raise WrongShape(f"{what} has shape {shape} and dtype {message.dtype}, but {len(data)} bytes")
-    stored = np.dtype("uint8") if message.dtype == "bool" else dtype.newbyteorder("<")
-    return torch.from_numpy(np.frombuffer(data, stored).astype(dtype).reshape(shape))
+        raise WrongShape(f"{what} has shape {shape} and dtype {name}, but {len(data)} bytes")
+    return torch.from_numpy(np.ndarray(shape, stored, data).astype(dtype))
 
 
 def encode_named(tensors: Mapping[str, torch.Tensor]) -> list[pb.NamedTensor]:

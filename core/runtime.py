@@ -28,12 +28,18 @@ class NoCuda(Exception):
 
 
 @functools.cache
+def openmp_release() -> Callable[[], object] | None:
+    """The function that ends the OpenMP threads which torch has started for the calling thread, if there is one."""
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
+    return functools.partial(pause, _SOFT_PAUSE) if pause else None
+
+
+@functools.cache
 def _session_type() -> Any:
     import onnxruntime
 
     # After their work, torch's threads spin for some milliseconds, on the cores that the runtime is about to need.
-    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
-    rest: Callable[[], object] = functools.partial(pause, _SOFT_PAUSE) if pause else lambda: None
+    rest = openmp_release() or (lambda: None)
 
     class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         def run(self, *arguments: Any) -> Any:

@@ -17,6 +17,8 @@ from ..core.devices import tried_device, without_tf32
 from ..core.messages import first_line
 from ..core.runtime import NoCuda, shrink_arena
 from ..protos.errors import Unreachable
+from ..core.devices import chosen_device
+from ..core.runtime import openmp_release
 
 T = TypeVar("T")
 
@@ -102,6 +104,17 @@ class Hardware:
             fitting = min(fitting, max(_CPU_VALUES, besides) // (largest * stack))
         return max(1, fitting)
 
+    def compute_here(self, work: Callable[[], T]) -> T:
+        """Run one plain pass on this thread if the device is a CPU: waking another can take as long as the pass."""
+        release = openmp_release()
+        if self.device.type != "cpu" or release is None:
+            return self.compute(work)
+        _keep_freed_memory()
+        try:
+            return work()
+        finally:
+            release()
+
     def compute(self, work: Callable[[], T]) -> T:
         """Run `work` on the one thread that computes, in turn with other callers."""
         return _worker().submit(work if self.device.type == "cpu" else lambda: self._on_gpu(work)).result()
@@ -145,6 +158,7 @@ def _worker() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "zoracle-compute", _keep_freed_memory)
 
 
+@functools.cache
 def _keep_freed_memory() -> None:
     """By default glibc hands each large tensor back to the system, and faulting the next one in can double a pass."""
     if platform.libc_ver()[0] == "glibc":

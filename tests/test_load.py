@@ -7,6 +7,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from services import wait_until
@@ -17,6 +18,7 @@ from zoracle.client import connect
 from zoracle.core.offset import Offset
 from zoracle.core.probes import WeightCoordinates, WeightDirections
 from zoracle.core.query import Query
+from zoracle.core.runtime import openmp_release
 from zoracle.oracle import serve
 from zoracle.oracle.difference import kernels
 from zoracle.oracle.hardware import Hardware
@@ -67,6 +69,43 @@ def test_a_heavy_caller_cannot_starve_a_light_one(net_file, tmp_path, batch, sta
                 model.loss(*batch)
             # In order of arrival, each would wait for 32 stacks.
             assert 0 < len(stacks) - before < 10 * 8
+
+
+@pytest.mark.skipif(openmp_release() is None, reason="OpenMP's threads cannot be ended here")
+def test_one_plain_pass_runs_on_the_thread_of_its_call(net_file, net, batch, monkeypatch):
+    threads, real = [], voting.answer
+
+    def noted(*arguments):
+        threads.append(threading.current_thread().name.rpartition("_")[0])
+        return real(*arguments)
+
+    monkeypatch.setattr(voting, "answer", noted)
+    x, y = batch
+    with serve(net_file, tunable="*", device="cpu") as server, connect(server.address) as model:
+        torch.testing.assert_close(model.loss(x, y), torch.nn.functional.cross_entropy(net(x), y, reduction="none"))
+        model.differences(x, y, seeds=[0])
+    assert threads == ["zoracle-call", "zoracle-compute"]
+
+
+@pytest.mark.skipif(openmp_release() is None, reason="OpenMP's threads cannot be ended here")
+def test_a_pass_on_the_thread_of_its_call_leaves_no_openmp_threads():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def work():
+        before = threads()
+        torch.ones(1 << 20).sum()
+        return threads() - before
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with ThreadPoolExecutor(1) as call:
+            started = call.submit(Hardware.choose("cpu", None).compute_here, work).result()
+            assert started
+            wait_until(lambda: not started & threads(), 5)
+    finally:
+        torch.set_num_threads(usual)
 
 
 def test_a_cancelled_call_stops_computing_and_stays_charged(net_file, batch, stacks):

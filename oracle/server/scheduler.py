@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 
 from ...core.query import Answer
 from ...protos.errors import Busy
-from ..hardware import Hardware
 
 # Long enough that a small query needs one turn, and short enough that it hardly waits for another's.
 _TURN_SECONDS = 0.02
+
+# Runs the work of one turn, and passes on whether more is left.
+Compute = Callable[[Callable[[], bool]], bool]
 
 
 class Queue:
@@ -62,12 +64,12 @@ class Scheduler:
     """Callers compute in rotation, however many calls each has open."""
 
     def __init__(self) -> None:
-        # The first call of the first caller has the turn.
-        self._waiting: dict[str, deque[threading.Event]] = {}
+        # The first call of the first caller has the turn. Each call waits on a lock of its own.
+        self._waiting: dict[str, deque[threading.Lock]] = {}
         self._lock = threading.Lock()
 
     def shared(
-        self, work: Iterator[Answer], caller: str, hardware: Hardware, wanted: Callable[[], bool]
+        self, work: Iterator[Answer], caller: str, compute: Compute, wanted: Callable[[], bool]
     ) -> Iterator[Answer]:
         """The blocks of `work`, while they are `wanted`. They leave between turns, so a slow reader holds none."""
         blocks: list[Answer] = []
@@ -83,18 +85,19 @@ class Scheduler:
         more = True
         while more:
             with self._turn(caller):
-                more = wanted() and hardware.compute(some)
+                more = wanted() and compute(some)
             yield from blocks
             blocks.clear()
 
     @contextlib.contextmanager
     def _turn(self, caller: str) -> Iterator[None]:
-        mine = threading.Event()
+        mine = threading.Lock()
+        mine.acquire()
         with self._lock:
             first = not self._waiting
             self._waiting.setdefault(caller, deque()).append(mine)
         if not first:
-            mine.wait()
+            mine.acquire()
         try:
             yield
         finally:
@@ -104,4 +107,4 @@ class Scheduler:
                 if others:
                     self._waiting[caller] = others
                 if self._waiting:
-                    next(iter(self._waiting.values()))[0].set()
+                    next(iter(self._waiting.values()))[0].release()

@@ -101,14 +101,15 @@ class Service:
             raise errors.TooLarge("the answer may not fit in one message; use Query")
         planned = plan(seen.model, query, seen.mount, caller.key)
         work = _work(planned, seen.model.offsets.find(query.offset, caller.key))
+        hardware = planned.engine.hardware
+        one_pass = not streams and query.probes is None and query.evaluations == query.rows
+        compute = hardware.compute_here if one_pass else hardware.compute
         ledger = self.ledger
         charge = ledger.charge(order)
         call.charged, answered = charge.evaluations, 0
         try:
             yield pb.QueryReply(charged=charge.evaluations)
-            for block in streaming.messages(
-                self._scheduler.shared(work, call.who, planned.engine.hardware, call.context.is_active)
-            ):
+            for block in streaming.messages(self._scheduler.shared(work, call.who, compute, call.context.is_active)):
                 answered += _evaluations(block, query) if streams else 0
                 yield block.to_proto()
         except Exception:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from ...protos.errors import BadModel, LedgerDown
+from .statements import Statement
 from .tables import FORMAT, FORMAT_VERSION, metadata
 
 _WAIT_SECONDS = 5
@@ -22,7 +23,12 @@ _POSTGRESQL_SESSION = (
     "SET default_transaction_isolation = 'read committed'",
     "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'",
 )
-_SQLITE_SESSION = ("PRAGMA journal_mode = WAL", "PRAGMA synchronous = FULL", "PRAGMA fullfsync = ON")
+_SQLITE_SESSION = (
+    "PRAGMA page_size = 1024",  # a charge writes four whole pages; a ledger that exists keeps its size
+    "PRAGMA journal_mode = WAL",
+    "PRAGMA synchronous = FULL",
+    "PRAGMA fullfsync = ON",
+)
 
 
 class Database:
@@ -35,10 +41,11 @@ class Database:
     def __init__(self, where: str | None, *, create: bool = True) -> None:
         self.durable, self.exists = where is not None, False
         self._kept: sa.Connection | None = None
-        self._file: tuple[Path, int] | None = None
+        self._inode: int | None = None
+        self._sqlite = where is None or "://" not in where
         # SQLite has one writer, and sleeps where a lock would wake the next at once.
         self._turn: contextlib.AbstractContextManager[Any] = threading.Lock()
-        if where is not None and "://" in where:
+        if where is not None and not self._sqlite:
             url = _postgresql_url(where)
             self.name = url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
             link = {name: value for name, value in _POSTGRESQL_LINK.items() if name not in url.query}
@@ -53,7 +60,7 @@ class Database:
             if path is not None:
                 if not create and not path.exists() and os.access(path.parent, os.W_OK):
                     return
-                self._file = path, _private_file(path)
+                self._inode = _private_file(path)
         try:
             self._check_format(create)
         except BaseException:
@@ -66,19 +73,15 @@ class Database:
 
         A `patient` one may take as long as it needs.
         """
-        try:
-            with self._turn, self._connection() as connection, connection.begin():
-                # SQLite would go on writing to a file that nobody can open again.
-                if self._file and self._file[0].stat().st_ino != self._file[1]:
-                    raise OSError("its file was replaced")
-                if patient and connection.dialect.name == "postgresql":
-                    connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
-                yield connection
-        except sa.exc.IntegrityError:
-            raise
-        except (sa.exc.SQLAlchemyError, OSError) as error:
-            cause = " ".join(str(getattr(error, "orig", None) or error).split())
-            raise LedgerDown(f"cannot use the ledger {self.name}: {cause}") from None
+        with self._connection() as connection, connection.begin():
+            if patient and not self._sqlite:
+                connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
+            yield connection
+
+    def read(self, statement: Statement, **values: int | str | bytes) -> list[Any]:
+        """The rows of one SELECT. SQLite's driver opens no transaction for it, so there is none to end."""
+        with self._connection() if self._sqlite else self.transaction() as connection:
+            return statement.run(connection, **values)
 
     def ping(self) -> None:
         with self.transaction() as connection:
@@ -99,17 +102,27 @@ class Database:
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sa.Connection]:
-        """SQLite's only connection is kept between transactions, since fetching it takes as long as a statement."""
-        connection = self._kept or self._engine.connect()
-        self._kept = None
+        """SQLite's only connection is kept between uses, since fetching it takes as long as a statement."""
         try:
-            yield connection
-            if connection.dialect.name == "sqlite":
-                self._kept = connection
-        finally:
-            # After an error it goes back to the pool, which rolls back whatever a failed commit has left open.
-            if self._kept is None:
-                connection.close()
+            with self._turn:
+                # SQLite would go on writing to a file that nobody can open again.
+                if self._inode is not None and os.stat(self.location).st_ino != self._inode:
+                    raise OSError("its file was replaced")
+                connection = self._kept or self._engine.connect()
+                self._kept = None
+                try:
+                    yield connection
+                    if self._sqlite:
+                        self._kept = connection
+                finally:
+                    # After an error it goes back to the pool, which rolls back whatever a failed commit has left open.
+                    if self._kept is None:
+                        connection.close()
+        except sa.exc.IntegrityError:
+            raise
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            cause = " ".join(str(getattr(error, "orig", None) or error).split())
+            raise LedgerDown(f"cannot use the ledger {self.name}: {cause}") from None
 
     def _check_format(self, create: bool) -> None:
         # Replicas that start together race to make the tables, and those that lose look again.

@@ -65,8 +65,7 @@ class Keys:
 
     def identify(self, secret: str) -> Caller:
         """Nothing is cached, so that a revocation holds from the next call, on every replica."""
-        with self.database.transaction() as connection:
-            rows = _IDENTIFY.run(connection, presented=_digest(secret))
+        rows = self.database.read(_IDENTIFY, presented=_digest(secret))
         if not rows or (rows[0].expires is not None and self.clock() >= rows[0].expires):
             raise BadKey("the oracle does not accept this key: it is mistyped, replaced or revoked")
         return Caller(rows[0].key, {row.model: row.permissions.split() for row in rows})

@@ -131,8 +131,8 @@ class Ledger:
     def take(self, connection: sa.Connection, order: Order) -> Charge:
         """Charge within a transaction. Each write locks its row until the commit, and an error undoes them all."""
         now, cost, named = int(self.clock()), order.evaluations, {"who": order.key, "what": order.model}
-        record = {"time": now, "key": order.key, "model": order.model, "request_id": order.request_id}
-        number = _RECORD.run(connection, **record, evaluations=cost, receipt=order.receipt)[0].id
+        record = {"key": order.key, "model": order.model, "request_id": order.request_id}
+        number = _RECORD.run(connection, **record, time=now, evaluations=cost, receipt=order.receipt)[0].id
         if self.budget is not None:
             _LOCK_ALL.run(connection)
             _require(order, max(0, self.budget - _spent(connection)), "the oracle")

@@ -26,7 +26,8 @@ class Statement:
 
     def __init__(self, statement: sa.Select[Any] | sa.Insert | sa.Update) -> None:
         self._statement = statement
-        self._row: Callable[..., Any] = namedtuple("Row", statement.exported_columns.keys())  # type: ignore[misc]
+        columns = [str(name) for name, _ in statement.exported_columns.items()]
+        self._row: Callable[..., Any] = namedtuple("Row", columns)  # type: ignore[misc]
         self._compiled: dict[str, _Compiled] = {}
 
     def run(self, connection: sa.Connection, **values: int | str | bytes | None) -> list[Any]:

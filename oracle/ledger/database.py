@@ -41,7 +41,7 @@ class Database:
     def __init__(self, where: str | None, *, create: bool = True) -> None:
         self.durable, self.exists = where is not None, False
         self._kept: sa.Connection | None = None
-        self._inode: int | None = None
+        self._file: tuple[Path, int] | None = None
         self._sqlite = where is None or "://" not in where
         # SQLite has one writer, and sleeps where a lock would wake the next at once.
         self._turn: contextlib.AbstractContextManager[Any] = threading.Lock()
@@ -60,7 +60,7 @@ class Database:
             if path is not None:
                 if not create and not path.exists() and os.access(path.parent, os.W_OK):
                     return
-                self._inode = _private_file(path)
+                self._file = path, _private_file(path)
         try:
             self._check_format(create)
         except BaseException:
@@ -106,7 +106,7 @@ class Database:
         try:
             with self._turn:
                 # SQLite would go on writing to a file that nobody can open again.
-                if self._inode is not None and os.stat(self.location).st_ino != self._inode:
+                if self._file and self._file[0].stat().st_ino != self._file[1]:
                     raise OSError("its file was replaced")
                 connection = self._kept or self._engine.connect()
                 self._kept = None

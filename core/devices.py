@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ..protos.errors import BadModel
-from .messages import first_line
 from .choices import DEVICES
+from .messages import first_line
 
 _CPU = torch.device("cpu")
 # The kernel's driver makes this, so it shows a GPU even where CUDA's libraries cannot be found.

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from ..protos.errors import WrongShape
-from .devices import to_device
 from .choices import OutputKind
+from .devices import to_device
 
 # A model that gives probabilities can give 0, and a loss must stay finite.
 SMALLEST_PROBABILITY = 1e-7

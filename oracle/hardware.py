@@ -15,10 +15,8 @@ import torch
 
 from ..core.devices import tried_device, without_tf32
 from ..core.messages import first_line
-from ..core.runtime import NoCuda, shrink_arena
+from ..core.runtime import NoCuda, openmp_release, shrink_arena
 from ..protos.errors import Unreachable
-from ..core.devices import chosen_device
-from ..core.runtime import openmp_release
 
 T = TypeVar("T")
 

@@ -198,7 +198,9 @@ def geometry_error(nodes, sizes, folder, way=Way.FLOAT32):
 
 @pytest.mark.parametrize("side", ["SAME_UPPER", "SAME_LOWER"])
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
-@pytest.mark.parametrize("window", ["kernel_shape = [3, 2], dilations = [2, 3]", "kernel_shape = [2, 1], strides = [4, 4]"])
+@pytest.mark.parametrize(
+    "window", ["kernel_shape = [3, 2], dilations = [2, 3]", "kernel_shape = [2, 1], strides = [4, 4]"]
+)
 def test_same_pools_agree_with_the_runtime_at_every_size(window, op, side, tmp_path):
     nodes = f'z = {op}<{window}, auto_pad = "{side}">(x)'
     assert geometry_error(nodes, [(9, 10), (11, 12), (12, 9), (10, 11)], tmp_path) < 1e-4

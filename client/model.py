@@ -18,8 +18,9 @@ from ..core.storage import PathLike
 from ..core.validation import checked, checked_offset
 from ..protos.errors import InvalidArgument
 from .arguments import Array, Inputs, as_tensor, named_inputs
-from .backends.backend import Backend, Tag
+from .backends.backend import Backend
 from .backends.passes import by_draws, by_passes
+from .backends.paying import Tag
 from .backends.private import Teachers
 from .estimating.input_gradient import InputGradient, with_gradient
 from .estimating.input_probing import InputProbing
@@ -166,18 +167,16 @@ class RemoteModel:
         """Any query, at this view's offset and behind its front-ends."""
         self.require_clear()
         query = checked(replace(query, offset=self.offset), self.description)
-        meter, cost = self.backend.meter, query.evaluations
         if (isinstance(query.probes, InputProbes) or query.noise is not None) and self.sends_passes:
             # Refused as a whole, so that nothing is spent on passes that cannot make an answer.
-            meter.require(replace(query, want_losses=query.noise is None).evaluations)
+            self.backend.meter.require(replace(query, want_losses=query.noise is None).evaluations)
             bare = replace(self, fronts=())
             if query.noise is not None:
                 return by_draws(query, bare.predict, self.fronted)
             return by_passes(query, self.description.independent_rows, bare.ask, self.fronted)
         if self.fronts:
             query = checked(replace(query, inputs=self.fronted(query.inputs)), self.description)
-        with meter.holding(cost):
-            return self.backend.ask(query, (self.tag or Tag(secrets.token_hex(12))).request_id(cost))
+        return (self.tag or Tag(secrets.token_hex(12))).ask(self.backend, query)
 
     def require_clear(self) -> None:
         """A private model gives no loss, label or vote."""

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from ..core.progress import Watcher
-from ..core.storage import PathLike
+from ..core.storage import PathLike, locked
 from .data import Data, DataOptions, Rows, labelled_rows
 from .methods import Method, choose_method
 from .model import RemoteModel
@@ -40,12 +40,13 @@ def tune(
     that says so. To go on, call again with the same arguments: with the same `checkpoint` file, or with the result as
     `resume`. A larger budget then extends the run. `resume=False` starts afresh, and replaces the checkpoint.
     """
-    if method == "auto" and (saved := saved_run(checkpoint, resume)) is not None and saved.fields["history"]:
-        # A run goes on by the method that "auto" stood for when it began.
-        method = earlier if (earlier := saved.fields["identity"]["method"]) in _ONCE_AUTO else method
     budget, seed = checked_start(model, budget, seed)
-    job = Job.of(model, data, method, loss, held_out, seed, options)
-    return started(job.start, model, budget, checkpoint, resume).train(progress, checkpoint)
+    with locked(checkpoint):
+        if method == "auto" and (saved := saved_run(checkpoint, resume)) is not None and saved.fields["history"]:
+            # A run goes on by the method that "auto" stood for when it began.
+            method = earlier if (earlier := saved.fields["identity"]["method"]) in _ONCE_AUTO else method
+        job = Job.of(model, data, method, loss, held_out, seed, options)
+        return started(job.start, model, budget, checkpoint, resume).train(progress, checkpoint)
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,22 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from ..protos.errors import BadFile, VersionMismatch
 from . import storage
+from .journal import Journal, JournalFile, unpacked
 from .storage import PathLike
 
 Kind = Literal["checkpoint", "tally", "answers"]
-FORMAT_VERSION = 1
+# A run's checkpoint has held a journal since its version 2.
+FORMAT_VERSIONS: dict[Kind, int] = {"checkpoint": 2, "tally": 1, "answers": 1}
 _SAVE_SECONDS = 30
 
 
@@ -28,16 +31,29 @@ class Checkpoint:
     tensors: dict[str, torch.Tensor]
     fields: dict[str, Any]
     kind: Kind = "checkpoint"
+    journal: Journal | None = None
 
     def save(self, path: PathLike) -> None:
-        storage.write(path, self.kind, FORMAT_VERSION, self.tensors, self.fields)
+        tensors = dict(self.tensors)
+        fields = dict(self.fields)
+        if (journal := self.journal) is not None:
+            records = b"".join(entry.packed() for entry in journal.entries.values())
+            tensors["journal"] = torch.from_numpy(np.frombuffer(records, np.uint8).copy())
+            fields["journal"] = {"name": journal.name, "count": journal.count}
+        storage.write(path, self.kind, FORMAT_VERSIONS[self.kind], tensors, fields)
 
     @staticmethod
     def at(path: PathLike | None, kind: Kind = "checkpoint") -> "Checkpoint | None":
-        """None if there is no such file yet."""
+        """Read a checkpoint and the journal beside it. It is None if there is no such file yet."""
         if path is None or not Path(path).exists():
             return None
-        return Checkpoint(*storage.read(path, kind, FORMAT_VERSION), kind)
+        tensors, fields = storage.read(path, kind, FORMAT_VERSIONS[kind])
+        if (about := fields.pop("journal", None)) is None:
+            return Checkpoint(tensors, fields, kind)
+        entries = {entry.key: entry for entry in unpacked(tensors.pop("journal").numpy().tobytes())}
+        journal = Journal(about["name"], about["count"], entries)
+        journal.recover(path)
+        return Checkpoint(tensors, fields, kind, journal)
 
 
 def require_same(saved: Mapping[str, object], wanted: Mapping[str, object]) -> None:
@@ -48,32 +64,76 @@ def require_same(saved: Mapping[str, object], wanted: Mapping[str, object]) -> N
             raise error(f"the checkpoint is of a run with another {key}; use the same, or start afresh (--force)")
 
 
+class Saver:
+    """It writes a job's checkpoint to `path`, and then drops what that covers from the journal's `file`."""
+
+    def __init__(self, path: PathLike | None, checkpoint: Callable[[], Checkpoint], file: JournalFile | None) -> None:
+        self._path = path
+        self._checkpoint = checkpoint
+        self._file = file
+        self._saved = time.monotonic()
+        self._writing: Future[Checkpoint] | None = None
+
+    def __call__(self) -> None:
+        """Save now and then, while the job goes on."""
+        if self._path is None:
+            return
+        if self._writing is not None and self._writing.done():
+            writing, self._writing = self._writing, None
+            journal = writing.result().journal
+            if self._file is not None and journal is not None:
+                with uninterrupted():
+                    self._file.drop(journal.count)
+        if self._writing is None and time.monotonic() - self._saved > _SAVE_SECONDS:
+            with uninterrupted():
+                writer = ThreadPoolExecutor(1, "zoracle-save")
+                self._writing = writer.submit(_written, self._checkpoint(), self._path)
+                writer.shutdown(wait=False)
+            self._saved = time.monotonic()
+
+    def now(self) -> None:
+        """Save before the job goes on."""
+        if self._path is None:
+            return
+        with uninterrupted():
+            if self._writing is not None:
+                wait([self._writing])  # or it could replace the newer file
+                self._writing = None
+            self._checkpoint().save(self._path)
+            if self._file is not None:
+                self._file.drop()
+        self._saved = time.monotonic()
+
+
+def _written(checkpoint: Checkpoint, path: PathLike) -> Checkpoint:
+    checkpoint.save(path)
+    return checkpoint
+
+
 @contextlib.contextmanager
-def saving(path: PathLike | None, checkpoint: Callable[[], Checkpoint]) -> Iterator[Callable[[], None]]:
-    """Gives a function that saves now and then, while the job goes on. However the block ends, all is saved.
+def saving(
+    path: PathLike | None, checkpoint: Callable[[], Checkpoint], journal: Journal | None = None
+) -> Iterator[Saver]:
+    """Keep a job saved at `path`, and its `journal` beside that. However the block ends, the checkpoint then has all.
 
     The first save is at once, so that a file that cannot be written costs nothing.
     """
-    if path is None:
-        yield lambda: None
-        return
-    checkpoint().save(path)
-    saved, writer, writes = time.monotonic(), ThreadPoolExecutor(1, "zoracle-save"), list[Future[None]]()
-
-    def save() -> None:
-        nonlocal saved
-        if writes and writes[0].done():
-            writes.pop().result()
-        if not writes and time.monotonic() - saved > _SAVE_SECONDS:
-            writes.append(writer.submit(checkpoint().save, path))
-            saved = time.monotonic()
-
+    file = None if path is None or journal is None else JournalFile(path, journal.name)
+    save = Saver(path, checkpoint, file)
+    save.now()
+    if journal is not None:
+        journal.file = file
     try:
         yield save
     finally:
         with uninterrupted():
-            writer.shutdown()
-            checkpoint().save(path)
+            if journal is not None:
+                journal.file = None
+            if file is not None:
+                file.close()
+            save.now()
+            if file is not None:
+                file.remove()
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,11 +31,72 @@ def replacing(path: PathLike) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+        _sync_folder(path.parent)
     except OSError as error:
         raise BadFile(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    """Until then, a power cut could undo a rename, or keep only a later one. Not every system can do this."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(path: PathLike | None) -> Iterator[None]:
+    """Refuse any other run that would write `path` while the block lasts. A killed process holds no lock."""
+    if path is None:
+        yield
+        return
+    lock = Path(path).with_name(f".{Path(path).name}.lock")
+    try:
+        descriptor = _acquired(lock)
+    except OSError as error:
+        raise BadFile(f"cannot write {path}: {error.strerror}") from error
+    if descriptor is None:
+        raise BadFile(f"another run is writing {path}; wait for it to end, or choose another name")
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock.unlink()
+        os.close(descriptor)
+
+
+if sys.platform == "win32":
+
+    def _acquired(lock: Path) -> int | None:
+        """The system deletes this file when it is closed, so it exists only while it is held."""
+        try:
+            return os.open(lock, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+        except FileExistsError:
+            return None
+
+else:
+    import fcntl
+
+    def _acquired(lock: Path) -> int | None:
+        """Open and lock the file, or give None if another holds it."""
+        while True:
+            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                return None
+            except OSError:
+                return descriptor  # some network file systems have no locks
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor), lock.stat()):
+                    return descriptor
+            os.close(descriptor)  # its last holder removed it after it was opened here
 
 
 def write(

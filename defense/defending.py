@@ -17,7 +17,7 @@ from ..core.devices import chosen_device, seeded
 from ..core.progress import Watcher
 from ..core.signs import derive_seed
 from ..core.smoothable import noisy_input
-from ..core.storage import PathLike
+from ..core.storage import PathLike, locked
 from ..protos.errors import InvalidArgument, NotPermitted
 from .denoisers import Frame, built
 from .fidelity import Fidelity, fidelity, require_sound
@@ -111,7 +111,8 @@ def defend(
         known = identity(model, called, repr(chosen), seed, split) | own
         return Run(model, learner, learner.judge, budget, known, learner.free_steps)
 
-    trained = started(start, model, budget, checkpoint, resume).train(progress, checkpoint)
+    with locked(checkpoint):
+        trained = started(start, model, budget, checkpoint, resume).train(progress, checkpoint)
     new = trained.plugin.front_ends[: len(trained.plugin.front_ends) - len(model.fronts)]
     view = replace(model, fronts=tuple((front.input, front) for front in new))
     return Defended(**vars(trained), fidelity=fidelity(view, splits[-1].held_rows, splits[-1].held, name, sigma))

@@ -19,7 +19,7 @@ from support import relative_error
 from wire import raw
 
 from zoracle.client import connect, tune
-from zoracle.client.backends.backend import Tag
+from zoracle.client.backends.paying import Tag
 from zoracle.client.backends.transport import OracleBackend
 from zoracle.oracle import serve
 from zoracle.oracle.ledger import PERMISSIONS, Database, Keys, Ledger, usage

@@ -193,15 +193,14 @@ def test_a_run_that_diverges_goes_back_slows_down_and_learns(fresh, method, budg
         assert_same_run(tune(model, TRAIN, budget=budget, method=method, resume=half), whole)
 
 
-def test_a_divergence_met_while_scoring_is_paid_for_and_survived(fresh, monkeypatch):
+def test_a_divergence_met_while_scoring_is_survived(fresh, monkeypatch):
     ask = OracleBackend.ask
 
     def overflowing(self, query, request_id):
-        answer = ask(self, query, request_id)
         if "check " in request_id and not failed:
             failed.append(request_id)
-            raise NotFinite("overflow")
-        return answer
+            raise NotFinite("overflow")  # as the oracle refuses an offset, at no charge
+        return ask(self, query, request_id)
 
     failed = []
     monkeypatch.setattr(OracleBackend, "ask", overflowing)

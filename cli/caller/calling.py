@@ -67,22 +67,22 @@ def tune(
     """
     from ... import client
 
-    checkpoint = training.prepared(out, force, [*data, *(held_out or ()), plugin])
-    with client.connect(address, **connection) as model, shown() as progress:
-        tuned = client.tune(
-            model.using(plugin) if plugin else model,
-            data,
-            budget=budget,
-            method=method,
-            loss=loss,
-            held_out=held_out,
-            seed=seed,
-            options=client.DataOptions(**reading),
-            checkpoint=checkpoint,
-            resume=not force,
-            progress=progress,
-        )
-    training.finish(tuned, out, force, as_json)
+    with training.prepared(out, force, [*data, *(held_out or ()), plugin]) as checkpoint:
+        with client.connect(address, **connection) as model, shown() as progress:
+            tuned = client.tune(
+                model.using(plugin) if plugin else model,
+                data,
+                budget=budget,
+                method=method,
+                loss=loss,
+                held_out=held_out,
+                seed=seed,
+                options=client.DataOptions(**reading),
+                checkpoint=checkpoint,
+                resume=not force,
+                progress=progress,
+            )
+        training.finish(tuned, out, force, as_json)
 
 
 @grouped(connection=options.CONNECTION, reading=options.DATA)

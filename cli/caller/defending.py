@@ -56,29 +56,29 @@ def defend(
     from ... import client, defense
 
     picture = training.beside(out, "denoised.png")
-    checkpoint = training.prepared(out, force, [*data, *(held_out or ()), plugin], picture)
-    with client.connect(address, **connection) as model, shown() as progress:
-        defended = defense.defend(
-            model.using(plugin) if plugin else model,
-            data,
-            sigma=sigma,
-            budget=budget,
-            method=method,
-            denoiser=denoiser,
-            free_steps=free_steps,
-            input=input,
-            held_out=held_out,
-            seed=seed,
-            device=device,
-            options=client.DataOptions(**reading),
-            checkpoint=checkpoint,
-            resume=not force,
-            progress=progress,
-        )
-    fidelity = defended.fidelity
-    fidelity.plot().savefig(picture)
-    more = {"psnr_before": fidelity.noisy, "psnr_after": fidelity.denoised, "picture": str(picture)}
-    training.finish(defended, out, force, as_json, more)
+    with training.prepared(out, force, [*data, *(held_out or ()), plugin], picture) as checkpoint:
+        with client.connect(address, **connection) as model, shown() as progress:
+            defended = defense.defend(
+                model.using(plugin) if plugin else model,
+                data,
+                sigma=sigma,
+                budget=budget,
+                method=method,
+                denoiser=denoiser,
+                free_steps=free_steps,
+                input=input,
+                held_out=held_out,
+                seed=seed,
+                device=device,
+                options=client.DataOptions(**reading),
+                checkpoint=checkpoint,
+                resume=not force,
+                progress=progress,
+            )
+        fidelity = defended.fidelity
+        fidelity.plot().savefig(picture)
+        more = {"psnr_before": fidelity.noisy, "psnr_after": fidelity.denoised, "picture": str(picture)}
+        training.finish(defended, out, force, as_json, more)
 
 
 @grouped(connection=options.CONNECTION, reading=options.DATA)

@@ -1,7 +1,8 @@
 """What the commands that train a plugin share: the files that they write, and how they end."""
 
+import contextlib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,14 +19,20 @@ def beside(out: Path, ending: str) -> Path:
     return Path(f"{out}.{ending}")
 
 
-def prepared(out: Path, force: bool, inputs: Iterable[str | Path | None], *more: Path) -> Path:
-    """The checkpoint of a run that may write `out`, its learning curve and `more`."""
+@contextlib.contextmanager
+def prepared(out: Path, force: bool, inputs: Iterable[str | Path | None], *more: Path) -> Iterator[Path]:
+    """Give the checkpoint of a run that may write `out`, its learning curve and `more`, and keep others off them."""
+    from ...core.journal import journal_path
+    from ...core.storage import locked
+
     checkpoint, inputs = beside(out, "checkpoint"), list(inputs)
     for path in (out, beside(out, "csv"), beside(out, "png"), *more):
         output.require_writable(path, force or checkpoint.exists(), inputs)
-    output.require_writable(checkpoint, True, inputs)
+    for path in (checkpoint, journal_path(checkpoint)):
+        output.require_writable(path, True, inputs)
     warnings.filterwarnings("ignore", "training stopped early")  # `finish` says so
-    return checkpoint
+    with locked(out):
+        yield checkpoint
 
 
 def finish(trained: "Trained", out: Path, force: bool, as_json: bool, more: Mapping[str, Any] = {}) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -48,20 +47,6 @@ class Meter:
         with self._lock:
             self.spent += evaluations
             self.bytes_sent += bytes_sent
-
-
-@dataclass
-class Tag:
-    """Names a series of queries, and adds up what they cost."""
-
-    name: str
-    queries: int = 0
-    evaluations: int = 0
-
-    def request_id(self, evaluations: int) -> str:
-        self.queries += 1
-        self.evaluations += evaluations
-        return f"{self.name}/{self.queries}"
 
 
 class Backend(Protocol):

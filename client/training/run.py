@@ -3,14 +3,16 @@
 Its work comes in units, each of which either happens whole or can be done again at no charge.
 """
 
-import secrets
+import contextlib
+import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from ...core import storage
-from ...core.checkpoint import Checkpoint, require_same, saving, uninterrupted
+from ...core.checkpoint import Checkpoint, Saver, require_same, saving, uninterrupted
+from ...core.journal import Journal
 from ...core.plugin import Plugin
 from ...core.progress import Reporter, Watcher
 from ...core.storage import PathLike
@@ -50,7 +52,10 @@ class Run:
     ) -> None:
         self._model, self.learner, self._judge = model, learner, judge
         self._budget, self.first_budget, self.identity, self._free_steps = budget, budget, dict(identity), free_steps
-        self._ready, self.record, self._account = False, Record(learner), Account(model, secrets.token_hex(8), Spent())
+        self._ready = False
+        self.record = Record(learner)
+        self._account = Account(model, Journal(), Spent())
+        self._followed = budget  # the budget by whose plan the journal's answers were asked for
 
     @property
     def spent(self) -> Spent:
@@ -58,10 +63,7 @@ class Run:
 
     @property
     def plan(self) -> Plan:
-        plan = planned(self.identity["method"], self.learner, self._judge, self._budget, self._free_steps)
-        # The set-up may find that steps cost less, and then more of them fit.
-        unsettled = not self._ready and self.learner.set_up_cost and self.learner.step_cost
-        return replace(plan, evaluations=self._budget) if unsettled and self._budget else plan
+        return self._plan(self._budget)
 
     def train(self, progress: Watcher | None = None, path: PathLike | None = None) -> Trained:
         """Go on to the end of the plan, or until something stops it. The work is kept either way, at `path` too."""
@@ -70,17 +72,20 @@ class Run:
             warnings.warn(f"training stopped early ({status}), and kept its best so far: {reason}", stacklevel=3)
         record, history = self.record, list(self.record.history)
         before, best = (history[0], history[record.best_step]) if history else (None, None)
-        course = self.spent.evaluations, before, best, history
+        course = self.spent.evaluations + self._account.journal.evaluations, before, best, history
         return Trained(self._plugin(), status, reason, self.plan, *course, self._checkpoint(), record.retreats)
 
     def advance(self, progress: Watcher | None, path: PathLike | None) -> tuple[Status, str]:
         """As `train`, but it gives only how the run ended, and why."""
         plan, report = self.plan, Reporter(progress)
-        with saving(path, self._checkpoint) as save:
+        with saving(path, self._checkpoint, self._account.journal) as save:
             try:
                 self._report(report, plan, note=plan.described(self.record.steps), quote=plan.evaluations)
-                for plan in self._units():
-                    save()
+                for plan in itertools.chain(self._caught_up(save), self._units(self._budget)):
+                    if self.record.steps:
+                        save()
+                    else:
+                        save.now()  # a checkpoint without a score would give way to any other run
                     self._report(report, plan)
             except tuple(_STOPS) as error:
                 status = next(_STOPS[kind] for kind in _STOPS if isinstance(error, kind))
@@ -94,17 +99,44 @@ class Run:
         require_same(fields["identity"], self.identity)
         self._ready, self.first_budget = fields["ready"], fields["first_budget"]
         spent = Spent(**{name: fields.get(name, 0) for name in asdict(self.spent)})
-        self._account = Account(self._model, fields["id"], spent)
+        journal = saved.journal.copy() if saved.journal else Journal(fields["id"])  # format 1 had only its name
+        self._account = Account(self._model, journal, spent)
+        self._followed = fields.get("followed_budget", fields["budget"])
         self.record.restore(saved)
         self.learner.restore(storage.section("learner", saved.tensors))
 
     def _checkpoint(self) -> Checkpoint:
         state, record = {name: x.detach().clone() for name, x in self.learner.state().items()}, self.record.checkpoint()
-        fields = {"identity": self.identity, "id": self._account.run, "ready": self._ready}
+        fields = {"identity": self.identity, "ready": self._ready, "followed_budget": self._followed}
         fields |= {"budget": self._budget, "first_budget": self.first_budget} | asdict(self.spent)
-        return Checkpoint(storage.prefixed("learner", state) | record.tensors, fields | record.fields)
+        tensors = storage.prefixed("learner", state) | record.tensors
+        return Checkpoint(tensors, fields | record.fields, journal=self._account.journal.copy())
 
-    def _units(self) -> Iterator[Plan]:
+    def _plan(self, budget: int | None) -> Plan:
+        plan = planned(self.identity["method"], self.learner, self._judge, budget, self._free_steps)
+        # The set-up may find that steps cost less, and then more of them fit.
+        unsettled = not self._ready and self.learner.set_up_cost and self.learner.step_cost
+        return replace(plan, evaluations=budget) if unsettled and budget else plan
+
+    def _caught_up(self, save: Saver) -> Iterator[Plan]:
+        """Another budget means other steps and checks, so follow the old plan as far as it may have been paid for.
+
+        That is through the journal's answers, and then the request that may have been under way.
+        """
+        if self._followed == self._budget:
+            return
+        journal = self._account.journal
+        paid = journal.count
+        reserve = self.plan.step_cost + self.plan.check_cost
+        with contextlib.closing(self._units(self._followed)) as units:
+            while journal.count == paid and (journal.entries or self._affords(self._budget, reserve)):
+                if next(units, None) is None:
+                    break
+                yield self.plan
+        self._followed = self._budget
+        save.now()
+
+    def _units(self, budget: int | None) -> Generator[Plan, None, None]:
         """It yields the plan as it stands after each."""
         record, account = self.record, self._account
         account.restart_clock()
@@ -113,15 +145,15 @@ class Run:
             with uninterrupted():
                 account.close(model, self._judge.apart)
                 record.start(before, self.spent)
-            yield self.plan
+            yield self._plan(budget)
         if not self._ready:
             assert record.before is not None
             self.learner.set_up(model := account.open("set-up"), record.before)
             with uninterrupted():
                 account.close(model)
                 self._ready = True
-            yield self.plan
-        plan, first = self.plan, record.steps
+            yield self._plan(budget)
+        plan, first = self._plan(budget), record.steps
 
         def measure(step: int, batch: Any) -> _Measured:
             model = account.open(f"step {step}")
@@ -132,17 +164,17 @@ class Run:
                 account.close(measured[0])
                 record.step(measured[1], self.spent, plan.steps)
 
-        yield from self._check(plan, plan.checks_after(first))
-        if self._affords(plan.cost_of(first) + plan.check_cost):
+        yield from self._check(budget, plan, plan.checks_after(first))
+        if self._affords(budget, plan.cost_of(first) + plan.check_cost):
             for done in descend(map(self.learner.prepare, range(first, plan.steps)), measure, update, first):
                 yield plan
-                yield from self._check(plan, plan.checks_after(done))
-                if not self._affords(plan.cost_of(done) + plan.check_cost):
+                yield from self._check(budget, plan, plan.checks_after(done))
+                if not self._affords(budget, plan.cost_of(done) + plan.check_cost):
                     break
-        yield from self._check(plan, due=True)
+        yield from self._check(budget, plan, due=True)
 
-    def _check(self, plan: Plan, due: bool) -> Iterator[Plan]:
-        if due and self.record.history[-1].held_out_loss is None and self._affords(plan.check_cost):
+    def _check(self, budget: int | None, plan: Plan, due: bool) -> Iterator[Plan]:
+        if due and self.record.history[-1].held_out_loss is None and self._affords(budget, plan.check_cost):
             model = self._account.open(f"check {self.record.steps}")
             found = finite(lambda: self._judge.score(self.learner.view(model)))
             with uninterrupted():
@@ -150,9 +182,9 @@ class Run:
                 self.record.check(found, self.spent)
             yield plan
 
-    def _affords(self, cost: int) -> bool:
+    def _affords(self, budget: int | None, cost: int) -> bool:
         """A plan that was changed on resuming does not know what the old one spent."""
-        return self._budget is None or self.spent.evaluations + cost <= self._budget
+        return budget is None or self.spent.evaluations + cost <= budget
 
     def _report(self, report: Reporter, plan: Plan, **facts: Any) -> None:
         step, checked, paid = self.record.steps, self.record.checked, None

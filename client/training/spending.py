@@ -3,7 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from ..backends.backend import Tag
+from ...core.journal import Journal
+from ..backends.paying import Tag
 from ..model import RemoteModel
 
 
@@ -18,15 +19,19 @@ class Spent:
 
 
 class Account:
-    """A unit's requests are named after it, so one that is cut short can be done again at no charge."""
+    """A unit's requests are named after it and their answers are journalled, so it can be done again at no charge."""
 
-    def __init__(self, model: RemoteModel, run: str, spent: Spent) -> None:
-        self._model, self.run, self.spent = model, run, spent
+    def __init__(self, model: RemoteModel, journal: Journal, spent: Spent) -> None:
+        self._model = model
+        self.journal = journal
+        self.spent = spent
+        self._bought_before = journal.count
         self._since = self._now()
 
     def open(self, unit: str) -> RemoteModel:
         """The model to query."""
-        return self._model.tagged(Tag(f"{self.run}/{unit}"))
+        self._bought_before = self.journal.count
+        return self._model.tagged(Tag(f"{self.journal.name}/{unit}", self.journal))
 
     def close(self, unit: RemoteModel, apart: bool = False) -> None:
         """Count a unit that was opened, with all the time and traffic since the one before."""
@@ -38,6 +43,10 @@ class Account:
             self.spent.evaluations += unit.tag.evaluations
             self.spent.seconds += self._since[0] - began
             self.spent.bytes_sent += self._since[1] - sent
+        self.journal.settle()
+        if self.journal.count > self._bought_before:
+            # Any answers that are left belong to a course that the run has left, and were paid for all the same.
+            self.spent.evaluations += self.journal.write_off()
 
     def restart_clock(self) -> None:
         self._since = self._now()

@@ -1,0 +1,267 @@
+"""A run that is stopped or killed pays for nothing twice, though the oracle never gives the same bits again."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from services import wait_until
+from support import ZORACLE, seeded, write_graph
+from torch import nn
+
+from zoracle.bench.budgets.peers import Pycma
+from zoracle.client import AskTell, CrossAdam, DeepZero, FrontEndMethod, Plugin, SparseAdam, connect, tune
+from zoracle.client.backends.transport import OracleBackend
+from zoracle.core.checkpoint import Checkpoint
+from zoracle.core.journal import Entry, JournalFile
+from zoracle.defense import defend
+from zoracle.oracle import serve
+from zoracle.protos.errors import BadFile
+
+X = seeded(lambda: torch.randn(200, 24))
+DATA = X, X[:, :6].argmax(1)
+DENOISER = seeded(lambda: nn.Sequential(nn.Linear(24, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 24)))
+
+
+def tuning(method, budget):
+    return lambda model, **more: tune(model, DATA, **{"method": method, "budget": budget, "held_out": 20} | more)
+
+
+def defending(model, **more):
+    return defend(model, X, **{"sigma": 0.5, "budget": 9000, "denoiser": DENOISER, "free_steps": 3} | more)
+
+
+JOBS = {
+    "auto": tuning("auto", 12_000),
+    "in flight together": tuning(CrossAdam(rows=16, probes=12, mu=1e-3), 7000),
+    "sparse-adam": tuning(SparseAdam(rows=8, probes=40), 8000),
+    "deepzero": tuning(DeepZero(rows=8, grasp_directions=2), 5000),
+    "mezo": tuning("mezo", 2500),
+    "ask-tell": tuning(AskTell(Pycma, rows=4), 700),
+    "front-end": tuning(FrontEndMethod(rows=4), 6000),
+    "defend": defending,
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+class Fate:
+    """It moves the last bits of every answer, and can end the run at a request, before or after that is charged."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.requests = 0
+        self._end = None
+        self._files = {}
+        self._noise = torch.Generator().manual_seed(0)
+
+    def ask(self, send):
+        self.requests += 1
+        number = self.requests
+        self._strike(number, charged=False)
+        answer = send()
+        self._strike(number, charged=True)
+        floats = {name: x for name in ("losses", "differences") if (x := getattr(answer, name)) is not None}
+        noise = {name: 1e-6 * torch.randn(x.shape, generator=self._noise) for name, x in floats.items()}
+        return replace(answer, **{name: x * (1 + noise[name]) for name, x in floats.items()})
+
+    @contextlib.contextmanager
+    def ending(self, requests, error=Killed, charged=True):
+        """After `Killed`, the files are put back as they were at that moment, as kill -9 would have left them."""
+        self._end = self.requests + requests, charged, error
+        try:
+            yield
+        except Killed:
+            for name, content in self._files.items():
+                (self.folder / name).write_bytes(content)
+        assert self._end is None, "the run was over before that request"
+
+    def _strike(self, number, charged):
+        if self._end and self._end[:2] == (number, charged):
+            error, self._end = self._end[2], None
+            self._files = {path.name: path.read_bytes() for path in self.folder.glob("run*")}
+            raise error
+
+
+@pytest.fixture
+def fate(tmp_path, monkeypatch):
+    fate, ask = Fate(tmp_path), OracleBackend.ask
+    monkeypatch.setattr(OracleBackend, "ask", lambda *arguments: fate.ask(lambda: ask(*arguments)))
+    return fate
+
+
+@pytest.fixture
+def no_export(monkeypatch):
+    """Exporting a front-end is slow, and what would be exported is in the checkpoint."""
+    monkeypatch.setattr("zoracle.defense.defending.require_sound", lambda *_: None)
+    monkeypatch.setattr("zoracle.client.training.run.Run._plugin", lambda _: Plugin(""))
+
+
+@pytest.fixture(scope="module")
+def replicas(tmp_path_factory):
+    """Two oracles in 16 bits, which share a ledger."""
+    folder = tmp_path_factory.mktemp("resuming")
+    text = "g (float[N, 24] x) => (float[N, 6] y) { s = Mul(x, a) h = MatMul(s, w) y = Tanh(h) }"
+    weights = seeded(lambda: {"a": torch.ones(24), "w": torch.randn(24, 6) / 5})
+    file = write_graph(folder / "m.onnx", text, weights)
+    options = {"tunable": "*", "precision": "bfloat16", "ledger": str(folder / "ledger")}
+    with serve(file, **options) as one, serve(file, **options) as other:
+        yield one, other
+
+
+@pytest.fixture
+def run(replicas, tmp_path, no_export):
+    """It runs a job on each replica in turn, and `run.paid()` is what the ledger has gained during the test."""
+    oracle, in_turn = replicas[0], itertools.cycle(replicas)
+
+    def run(job, **more):
+        with connect(next(in_turn).address) as model:
+            return JOBS[job](model, **{"checkpoint": tmp_path / "run"} | more)
+
+    before = oracle.spent
+    run.paid = lambda: oracle.spent - before
+    return run
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_run_that_is_killed_or_stopped_at_random_pays_for_nothing_twice(job, run, fate, tmp_path, monkeypatch, sized):
+    if job == "in flight together":
+        monkeypatch.setattr("zoracle.client.methods.layout._FEW_VISITS", 1000)
+    whole = run(job, checkpoint=None)
+    requests, chance = fate.requests, random.Random(job)
+    for attempt in range(sized(1, 20)):
+        before = run.paid()
+        for life, error in enumerate([Killed, Killed, KeyboardInterrupt, Killed, Killed]):
+            monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", chance.choice([0, 0.01, 30]))
+            with fate.ending(chance.randint(3, max(3, requests // 6)), error, charged=chance.random() < 0.7):
+                run(job, resume=life > 0)
+        resumed = run(job)
+        assert resumed.status == "finished" and len(resumed.history) == len(whole.history)
+        assert run.paid() - before == resumed.evaluations == whole.evaluations, attempt
+        assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize("job", ["auto", "defend"])
+def test_without_a_file_the_result_carries_the_answers_of_a_step_that_was_cut_short(job, run, fate):
+    stopped = True
+    for requests in (2, 3, 4, 2, 5, 3):
+        with fate.ending(requests, KeyboardInterrupt, charged=False):
+            stopped = run(job, checkpoint=None, resume=stopped)
+        assert (stopped.status, stopped.evaluations) == ("interrupted", run.paid())
+    assert run(job, checkpoint=None, resume=stopped).evaluations == run.paid()
+
+
+@pytest.mark.parametrize("budget", [9000, 30_000])
+def test_a_killed_run_may_go_on_under_another_budget(budget, run, fate):
+    with fate.ending(40):
+        run("auto")
+    with fate.ending(1):
+        run("auto", budget=budget)
+    with fate.ending(10):
+        run("auto", budget=budget)
+    assert 0.9 * budget < run("auto", budget=budget).evaluations == run.paid() <= budget
+
+
+def test_answers_that_no_longer_fit_the_run_are_not_used_but_count_against_its_budget(run, fate, monkeypatch):
+    with fate.ending(40, charged=False):
+        run("auto")
+    lost = run.paid()
+    # As on another machine, the client's own arithmetic gives other bits.
+    step = torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: (step(self), nudge(self.param_groups[0]["params"])))
+    resumed = run("auto")
+    assert resumed.evaluations == run.paid() <= 12_000 and resumed.history[3].evaluations > lost
+
+
+def nudge(parameters):
+    for parameter in parameters:
+        parameter.data += 1e-6
+
+
+def test_the_journal_holds_only_what_the_checkpoint_lacks(run, fate, tmp_path, monkeypatch):
+    def on_disk(seconds):
+        monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", seconds)
+        with fate.ending(40):
+            run("mezo", resume=False)
+        return len(JournalFile(tmp_path / "run", Checkpoint.at(tmp_path / "run").journal.name).read())
+
+    assert on_disk(1000) > 30 > on_disk(0)
+
+
+def test_a_torn_or_damaged_record_is_dropped_with_all_after_it(tmp_path):
+    entries = [Entry(number, f"clé {number}", 10 * number, bytes(range(number))) for number in (1, 2, 3)]
+    file, path = JournalFile(tmp_path / "run", "name"), tmp_path / "run.journal"
+    file.drop()
+    ends = [path.stat().st_size]
+    for entry in entries:
+        file.append(entry)
+        ends.append(path.stat().st_size)
+    file.close()
+    whole = path.read_bytes()
+    for place in range(ends[0], len(whole)):
+        sound = entries[: sum(end <= place for end in ends[1:])]
+        for tail in (b"", bytes([whole[place] ^ 1]) + whole[place + 1 :], b"\xff" * 100):
+            path.write_bytes(whole[:place] + tail)
+            assert file.read() == sound
+    path.write_bytes(whole + bytes(100))  # as a power cut can leave it
+    assert file.read() == entries and JournalFile(tmp_path / "run", "another run").read() == []
+
+
+def test_a_killed_runs_files_are_refused_by_another_run_and_so_is_a_journal_of_another_kind(run, fate, tmp_path):
+    with fate.ending(10):
+        run("mezo")
+    paid, journal = run.paid(), tmp_path / "run.journal"
+    with pytest.raises(BadFile, match="another method"):
+        run("sparse-adam")
+    for content, cause in ((journal.read_bytes().replace(b" 1 ", b" 2 ", 1), "upgrade"), (b"my notes", "move it")):
+        journal.write_bytes(content)
+        with pytest.raises(BadFile, match=cause):
+            run("mezo")
+        assert journal.read_bytes() == content and run.paid() == paid
+
+
+@pytest.mark.parametrize("job", ["auto", "defend"])
+def test_a_second_run_with_the_same_checkpoint_is_refused(job, run):
+    refusals = []
+
+    def start_another(progress):
+        if progress.done == 2:
+            with pytest.raises(BadFile, match="another run is writing") as refusal:
+                run(job, resume=False)
+            refusals.append(refusal)
+
+    assert run(job, progress=start_another).evaluations == run.paid() and refusals
+
+
+def test_the_command_keeps_a_second_one_out_and_goes_on_after_a_real_kill(replicas, fate, zoracle, tmp_path):
+    (one, other), before = replicas, replicas[0].spent
+    np.savez(tmp_path / "data.npz", x=DATA[0].numpy(), y=DATA[1].numpy())
+    options = ["--data", tmp_path / "data.npz", "--budget", "6e4", "--out", tmp_path / "plugin"]
+    with subprocess.Popen([ZORACLE, "tune", one.address, *options], stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: one.spent - before > 15_000, 120)
+            process.send_signal(signal.SIGSTOP)
+            status, _, said = zoracle("tune", other.address, *options, "--force")
+            assert status != 0 and "another run is writing" in said
+        finally:
+            process.kill()
+    assert (tmp_path / "plugin.checkpoint.journal").exists()
+    status, out, _ = zoracle("tune", other.address, *options, "--json")
+    assert status == 0 and 55_000 < json.loads(out)["evaluations"] == one.spent - before <= 60_000
+    assert not [*tmp_path.glob("*.journal"), *tmp_path.glob(".*.lock")]
+
+
+def test_a_file_and_then_its_new_name_are_synced(tmp_path, monkeypatch):
+    synced, path = [], tmp_path / "plugin"
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, path.exists())))
+    Plugin("").save(path)
+    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]

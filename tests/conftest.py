@@ -5,12 +5,11 @@ import sys
 import pytest
 import torch
 from hypothesis import settings
-from support import example, small_cnn
+from support import DETERMINISTIC, example, small_cnn
 
 from zoracle.cli.main import main
 from zoracle.client import connect, export
 from zoracle.oracle import serve
-from zoracle.oracle.hardware import Hardware
 
 pytest_plugins = ["services", "pretend_cuda"]
 # A test that loses its server for good should not wait a minute for it.
@@ -26,14 +25,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def float32_by_default():
-    """So that tolerances hold on every machine. Tests of 16 bits ask for them."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hardware, "fast_dtype", torch.float32)
-        yield
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +46,19 @@ def server(net_file):
 @pytest.fixture
 def model(server):
     with connect(server.address) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def exact_server(net_file):
+    with serve(net_file, tunable="*", **DETERMINISTIC) as running:
+        yield running
+
+
+@pytest.fixture
+def exact_model(exact_server):
+    """For checking the client's arithmetic more closely than 16 bits would allow."""
+    with connect(exact_server.address) as connected:
         yield connected
 
 

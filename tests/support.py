@@ -20,6 +20,9 @@ from zoracle.client import connect
 from zoracle.oracle import serve
 
 ZORACLE = str(Path(sys.executable).with_name("zoracle"))
+# Settings for a test that needs the same bits twice, and for one that must meet 16 bits whatever the processor.
+DETERMINISTIC = {"deterministic": True}
+SIXTEEN_BITS = {"precision": "bfloat16"}
 
 
 def seeded(build, seed=0):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from services import OracleProcess, free_port
-from support import served, write_graph
+from support import DETERMINISTIC, served, write_graph
 from wire import ask, named, outcome, raw, request, tensor
 
 from zoracle.client import connect
@@ -195,7 +195,7 @@ def malformed(generator, valid):
 
 def test_generated_malformed_requests_cause_no_crash_hang_charge_or_leak(secret_file, sized):
     generator, valid, refused, paid, reasons = random.Random(0), valid_requests(), 0, 0, set()
-    with serve(secret_file, **HIDDEN) as server, raw(server.address) as stub:
+    with serve(secret_file, **HIDDEN, **DETERMINISTIC) as server, raw(server.address) as stub:
         streamed = stub.channel.stream_stream("/zoracle.v1.Oracle/Query", None, pb.QueryReply.FromString)
         quick = stub.channel.stream_unary("/zoracle.v1.Oracle/QuickQuery", None, pb.QueryReplies.FromString)
         before = [ask(stub, message) for message in valid[1:]]

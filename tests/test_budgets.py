@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
-from support import seeded, served, write_graph
+from support import DETERMINISTIC, seeded, served, write_graph
 
 from zoracle.bench import scratch
 from zoracle.bench.budgets import METHODS, Results, benchmark, own_task, write_report
@@ -60,9 +60,9 @@ def test_a_stopped_benchmark_goes_on_and_pays_nothing_twice(linear, tmp_path):
         benchmark(own_task(model, DATA, [1500]), results, {"mine": SLOW}, seeds=2, trials=2, progress=progress)
         return [(run.purpose, run.knobs, run.evaluations, run.final_loss) for run in results.runs]
 
-    with served(linear, tunable="*") as model:
+    with served(linear, tunable="*", **DETERMINISTIC) as model:
         whole, cost = run("whole"), model.spent
-    with served(linear, tunable="*") as model:
+    with served(linear, tunable="*", **DETERMINISTIC) as model:
         with pytest.raises(KeyboardInterrupt):
             run("stopped", cost - 600)
         assert run("stopped") == run("stopped") == whole and model.spent == cost
@@ -151,7 +151,7 @@ def test_torchzero_by_ask_and_tell_is_torchzero_itself(central):
 
 def test_the_simulation_gives_what_real_probes_do(linear):
     x, y = DATA[0][:5], Y[:5]
-    with served(linear, tunable="*") as model:
+    with served(linear, tunable="*", **DETERMINISTIC) as model:
         for probes in ({"coordinates": {"w": [3, 77]}, "mu": 1e-3}, {"seeds": [1, 2], "central": True, "mu": 0.5}):
             real, ideal = (m.differences(x, y, per_row=True, **probes) for m in (model, simulated(linear, tunable="*")))
             torch.testing.assert_close(ideal, real, rtol=2e-3, atol=1e-6)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import seeded, served, write_graph
+from support import SIXTEEN_BITS, seeded, served, write_graph
 
 from zoracle.bench.budgets import quadratics
 from zoracle.bench.demos import digits
@@ -44,10 +44,11 @@ def set_up(model, method, budget):
     return learner, split
 
 
-def test_plan_finds_the_hessian_of_a_hidden_model(tmp_path):
+@pytest.mark.parametrize("settings", [{}, SIXTEEN_BITS])
+def test_plan_finds_the_hessian_of_a_hidden_model(settings, tmp_path):
     """With eight rows to train on, every batch is the same, and autograd gives the very Hessian that is probed."""
     x, y = TRAIN[0][:8], TRAIN[1][:8]
-    with served(network(tmp_path, "Tanh"), tunable="b") as model:
+    with served(network(tmp_path, "Tanh"), tunable="b", **settings) as model:
         quoted = []
         found = plan(model, (x, y), held_out=(x, y), budget=400_000, progress=quoted.append)
         assert found.spent == model.spent <= quoted[0].quote < 40_000
@@ -59,14 +60,14 @@ def test_plan_finds_the_hessian_of_a_hidden_model(tmp_path):
     assert found.smooth and found.dimension == 120 and 1 < found.effective_dimension < 20
 
 
-def test_plan_foretells_the_run_and_the_command_says_the_same(zoracle, server, model, tmp_path):
+def test_plan_foretells_the_run_and_the_command_says_the_same(zoracle, exact_server, exact_model, tmp_path):
     x, y = digits()[0]
     np.savez(tmp_path / "d.npz", x=x.numpy(), y=y.numpy())
-    found = plan(model, (x, y), budget=4_000, method="mezo")
-    tuned = tune(model, (x, y), budget=4_000, method="mezo")
+    found = plan(exact_model, (x, y), budget=4_000, method="mezo")
+    tuned = tune(exact_model, (x, y), budget=4_000, method="mezo")
     assert (found.steps, found.evaluations) == (len(tuned.history) - 1, tuned.evaluations) and found.seconds > 0
     _, said, _ = zoracle(
-        "plan", server.address, "--data", tmp_path / "d.npz", "--budget", 4_000, "--method", "mezo", "--json"
+        "plan", exact_server.address, "--data", tmp_path / "d.npz", "--budget", 4_000, "--method", "mezo", "--json"
     )
     assert json.loads(said)["trace"] == pytest.approx(found.trace, rel=1e-3)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import seeded, served, stock_outputs, write_graph
+from support import DETERMINISTIC, SIXTEEN_BITS, seeded, served, stock_outputs, write_graph
 from torch import nn
 
 from zoracle.bench import defense as benchmark
@@ -44,7 +44,7 @@ def cnn_file(cnn, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cnn_server(cnn_file):
-    with serve(cnn_file, path="general") as server:
+    with serve(cnn_file, path="general", **DETERMINISTIC) as server:
         yield server
 
 
@@ -54,13 +54,20 @@ def hidden(cnn_server):
         yield model
 
 
+@pytest.fixture
+def narrow(cnn_file):
+    with served(cnn_file, **SIXTEEN_BITS) as model:
+        yield model
+
+
 def accuracy(cnn, front):
     return float((cnn(front(NOISY)).argmax(1) == TEST_LABELS.repeat(4)).float().mean())
 
 
-def test_the_default_learns_without_labels_and_the_owner_can_bake_it_in(cnn, cnn_file, hidden, tmp_path):
+def test_the_default_learns_without_labels_and_the_owner_can_bake_it_in(cnn, cnn_file, tmp_path):
     told = []
-    defended = defend(hidden, TRAIN, sigma=SIGMA, budget=120_000, free_steps=80, progress=told.append)
+    with served(cnn_file) as hidden:
+        defended = defend(hidden, TRAIN, sigma=SIGMA, budget=120_000, free_steps=80, progress=told.append)
     assert defended.status == "finished" and hidden.spent == defended.evaluations <= told[0].quote <= 120_000
     after_free_steps = defended.history[80]
     assert defended.best.held_out_loss < 0.9 * after_free_steps.held_out_loss
@@ -99,17 +106,17 @@ def linear_denoiser():
     ],
     ids=["zo-ds-cge", "zo-ds", "zo-ae-ds", "deepzero", "focused"],
 )
-def test_a_paid_step_follows_backpropagation_at_its_stated_cost(cnn, hidden, method, agreement):
-    spec, rows = hidden.description.inputs[0], Numbered(as_rows(TRAIN, hidden.description))
-    ground = Ground(hidden, spec.name, TRAIN[:64], Frame(TRAIN[:64]), linear_denoiser(), 1000, 0)
+def test_a_paid_step_in_16_bits_follows_backpropagation_at_its_stated_cost(cnn, narrow, method, agreement):
+    spec, rows = narrow.description.inputs[0], Numbered(as_rows(TRAIN, narrow.description))
+    ground = Ground(narrow, spec.name, TRAIN[:64], Frame(TRAIN[:64]), linear_denoiser(), 1000, 0)
     recipe = seeded(lambda: method.recipe(ground))
     lessons = Lessons(spec.name, SIGMA, 0, torch.device("cpu"))
-    lesson = Labels(len(rows)).of(lessons.lesson(rows.take(torch.arange(16)), "", recipe.draws), hidden)
+    lesson = Labels(len(rows)).of(lessons.lesson(rows.take(torch.arange(16)), "", recipe.draws), narrow)
     assert torch.equal(lesson.labels, cnn(lesson.clean).argmax(1)) and torch.equal(lesson.clean[-16:], TRAIN[:16])
     assert (lesson.noisy - lesson.clean).std() == pytest.approx(SIGMA, rel=0.1)
 
-    loss = recipe.train().measure(hidden, lesson, 0).mean().item()
-    assert hidden.spent == 16 + recipe.cost(16)
+    loss = recipe.train().measure(narrow, lesson, 0).mean().item()
+    assert narrow.spent == 16 + recipe.cost(16)
     learnt = {name: weight for name, weight in recipe.named_parameters() if weight.grad is not None}
     denoised = recipe.front(lesson.noisy)
     exact = F.cross_entropy(cnn(denoised), lesson.labels)
@@ -207,14 +214,15 @@ def test_built_in_denoisers_take_any_image_in_any_units(height, width, channels,
         assert denoised(name, 1, 0).shape == x.shape
 
 
-def test_a_table_with_a_second_input_gets_a_dense_denoiser(tmp_path):
+@pytest.mark.parametrize("options", [{}, SIXTEEN_BITS])
+def test_a_table_with_a_second_input_gets_a_dense_denoiser(options, tmp_path):
     text = """two (float[N, 6] x, int64[N, 1] flip) => (float[N, 2] logits) {
         f = Cast<to=1>(flip)  a = MatMul(x, w)  logits = Mul(a, f) }"""
     # Only the first column is ever used, but the model leans on the others too, which noise exploits.
     weights = {"w": np.float32([[1, -1], *[[2, -2]] * 5])}
     signs = torch.tensor([1, -1]).repeat(100)
     data = {"x": F.pad(signs[:, None].float(), (0, 5)), "flip": signs.sort().values[:, None]}
-    with served(write_graph(tmp_path / "two.onnx", text, weights)) as model:
+    with served(write_graph(tmp_path / "two.onnx", text, weights), **options) as model:
         defended = defend(model, data, sigma=0.4, budget=6000, free_steps=30, method=Focused(head=True))
     assert defended.before.held_out_accuracy < 0.85 and defended.best.held_out_accuracy > 0.95
     assert defended.checkpoint.tensors["learner/recipe/head.weight"].shape == (2, 256)

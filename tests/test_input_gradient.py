@@ -23,13 +23,13 @@ def exact_gradient(net, x, y, weights=1.0):
     return x.grad
 
 
-def test_input_differences_are_real_passes_for_every_row(model, net, batch):
+def test_input_differences_are_real_passes_for_every_row(exact_model, net, batch):
     x, y = batch
-    found = model.differences(x, y, probes=InputCoordinates("input", torch.tensor([0, 27])), mu=0.3, per_row=True)
+    found = exact_model.differences(x, y, probes=InputCoordinates("input", torch.tensor([0, 27])), mu=0.3, per_row=True)
     moved = [x + 0.3 * F.one_hot(torch.tensor(index), 64).view(1, 8, 8) for index in (0, 27)]
     losses = torch.stack([F.cross_entropy(net(z), y, reduction="none") for z in (x, *moved)]).detach()
     torch.testing.assert_close(found, losses[1:] - losses[0], atol=1e-6, rtol=1e-3)
-    assert model.spent == 2 * 12
+    assert exact_model.spent == 2 * 12
 
 
 def test_backward_trains_a_local_module_as_autograd_would(model, net, batch):
@@ -53,20 +53,20 @@ def test_probes_are_paid_for_only_when_a_gradient_is_taken(model, batch):
     assert model.spent == 3 * 12 + 64 * 12
 
 
-def test_cosines_give_the_gradient_with_its_high_frequencies_removed(model, net, batch):
+def test_cosines_give_the_gradient_with_its_high_frequencies_removed(exact_model, net, batch):
     x, y = batch[0].requires_grad_(), batch[1]
-    model.probing(InputProbing(count=9, mu=1e-5)).loss(x, y).sum().backward()
+    exact_model.probing(InputProbing(count=9, mu=1e-5)).loss(x, y).sum().backward()
     spectrum = scipy.fft.dctn(exact_gradient(net, x, y).numpy(), axes=(2, 3), norm="ortho")
     spectrum[..., 3:, :] = spectrum[..., 3:] = 0
     assert relative_error(x.grad, torch.from_numpy(scipy.fft.idctn(spectrum, axes=(2, 3), norm="ortho"))) < 1e-3
-    assert model.spent == 12 + 9 * 12
+    assert exact_model.spent == 12 + 9 * 12
 
 
-def test_a_basis_gives_the_projection_on_it(model, net, batch):
+def test_a_basis_gives_the_projection_on_it(exact_model, net, batch):
     x, y = batch[0].requires_grad_(), batch[1]
     axes = torch.linalg.qr(seeded(lambda: torch.randn(64, 5))).Q.T
     basis = (axes * torch.arange(1.0, 6)[:, None]).view(5, 1, 8, 8)
-    model.probing(InputProbing(basis=basis, mu=1e-5, central=True)).loss(x, y).sum().backward()
+    exact_model.probing(InputProbing(basis=basis, mu=1e-5, central=True)).loss(x, y).sum().backward()
     assert relative_error(x.grad.flatten(1), exact_gradient(net, x, y).flatten(1) @ (axes.T @ axes).double()) < 1e-3
 
 

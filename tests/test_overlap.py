@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import seeded, served, write_graph
+from support import DETERMINISTIC, seeded, served, write_graph
 
 from zoracle.client import AskTell, CrossAdam, InvalidArgument, SparseAdam, evaluate, tune
 from zoracle.client.backends.transport import OracleBackend
@@ -27,7 +27,8 @@ RUN = {"budget": 4000, "method": SparseAdam(rows=8, probes=40), "held_out": 20}
 def hidden(tmp_path_factory):
     text = "g (float[N, 24] x) => (float[N, 6] y) { s = Mul(x, a) y = MatMul(s, w) }"
     weights = seeded(lambda: {"a": torch.ones(24), "w": torch.randn(24, 6) / 5})
-    with served(write_graph(tmp_path_factory.mktemp("overlap") / "m.onnx", text, weights), tunable="*") as model:
+    file = write_graph(tmp_path_factory.mktemp("overlap") / "m.onnx", text, weights)
+    with served(file, tunable="*", **DETERMINISTIC) as model:
         yield model
 
 

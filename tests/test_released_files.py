@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import served, stock_outputs, write_graph
+from support import DETERMINISTIC, served, stock_outputs, write_graph
 from torch import nn
 
 from zoracle.bench.budgets import METHODS, Results, benchmark, own_task
@@ -46,7 +46,7 @@ def model_file(folder):
 def test_it_ends_where_the_release_did(name, tmp_path):
     method, tunable, budget = RUNS[name]
     checkpoint = shutil.copy(SAMPLES / f"{name}.checkpoint", tmp_path)
-    with served(model_file(tmp_path), tunable=tunable, precision="float32", path="difference") as model:
+    with served(model_file(tmp_path), tunable=tunable, **DETERMINISTIC) as model:
         tuned = tune(model, DATA, budget=budget, method=method, checkpoint=checkpoint)
         assert tuned.status == "finished" and model.spent == tuned.evaluations - tuned.history[3].evaluations
     assert [tuned.evaluations, tuned.history[-1].held_out_loss] == pytest.approx(ENDS[name], rel=1e-4)
@@ -66,7 +66,7 @@ def test_a_defense_and_its_votes_end_where_they_did(tmp_path, monkeypatch):
     """The defense was stopped after five steps, and the votes after their first request."""
     monkeypatch.setattr("zoracle.defense.defending.require_sound", lambda *_: None)  # exporting is slow
     monkeypatch.setattr("zoracle.client.training.run.Run._plugin", lambda run: Plugin(""))
-    with served(model_file(tmp_path), precision="float32", path="difference") as model:
+    with served(model_file(tmp_path), **DETERMINISTIC) as model:
         run = defended(model, checkpoint=shutil.copy(SAMPLES / "defend.checkpoint", tmp_path))
         assert model.spent == run.evaluations - run.history[5].evaluations
         assert [run.evaluations, run.history[-1].held_out_loss] == pytest.approx(ENDS["defend"], rel=1e-4)

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from services import OracleProcess, free_port, program, wait_until
-from support import relative_error
+from support import DETERMINISTIC, relative_error
 from wire import raw
 
 from zoracle.client import connect, tune
@@ -27,7 +27,7 @@ from zoracle.oracle.ledger.tables import CHARGES
 from zoracle.protos import errors
 
 BUDGETS = {"auto": 20_000, "mezo": 4_000}
-SERVED = {"tunable": "*", "precision": "float32", "keys": True}
+SERVED = {"tunable": "*", "keys": True} | DETERMINISTIC
 
 
 def new_key(ledger, name="ann", budget=None):

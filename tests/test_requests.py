@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from services import wait_until
-from support import coordinate_moves, exact_differences, relative_error, served, write_graph
+from support import DETERMINISTIC, coordinate_moves, exact_differences, relative_error, served, write_graph
 from wire import ask, outcome, raw, request
 
 from zoracle.client import connect
@@ -22,7 +22,7 @@ from zoracle.oracle import serve
 from zoracle.protos import errors
 from zoracle.protos import oracle_pb2 as pb
 
-EXACT = {"tunable": "*", "precision": "float32"}
+EXACT = {"tunable": "*"} | DETERMINISTIC
 
 
 def test_a_batch_of_100_megabytes_just_works(tmp_path):

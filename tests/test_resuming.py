@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from services import wait_until
-from support import ZORACLE, seeded, write_graph
+from support import SIXTEEN_BITS, ZORACLE, seeded, write_graph
 from torch import nn
 
 from zoracle.bench.budgets.peers import Pycma
@@ -113,7 +113,7 @@ def replicas(tmp_path_factory):
     text = "g (float[N, 24] x) => (float[N, 6] y) { s = Mul(x, a) h = MatMul(s, w) y = Tanh(h) }"
     weights = seeded(lambda: {"a": torch.ones(24), "w": torch.randn(24, 6) / 5})
     file = write_graph(folder / "m.onnx", text, weights)
-    options = {"tunable": "*", "precision": "bfloat16", "ledger": str(folder / "ledger")}
+    options = {"tunable": "*", "ledger": str(folder / "ledger")} | SIXTEEN_BITS
     with serve(file, **options) as one, serve(file, **options) as other:
         yield one, other
 

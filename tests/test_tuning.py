@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import seeded, served, stock_outputs, write_graph
+from support import DETERMINISTIC, SIXTEEN_BITS, seeded, served, stock_outputs, write_graph
 from torch import nn
 
 from zoracle.bench.budgets.masks import Grasped, thinly
@@ -106,12 +106,18 @@ def ctrl_c():
 
 
 @pytest.mark.parametrize(
-    ("method", "budget", "accuracy"),
-    [("auto", 100_000, 0.8), (DeepZero(rows=32), 600_000, 0.65), ("mezo", 40_000, 0.6), ("low-rank", 30_000, 0.3)],
+    ("method", "budget", "accuracy", "settings"),
+    [
+        ("auto", 100_000, 0.8, {}),
+        ("auto", 100_000, 0.8, SIXTEEN_BITS),
+        (DeepZero(rows=32), 600_000, 0.65, SIXTEEN_BITS),
+        ("mezo", 40_000, 0.6, SIXTEEN_BITS),
+        ("low-rank", 30_000, 0.3, {}),
+    ],
 )
-def test_it_learns_within_its_quote_and_the_baked_file_scores_the_same(fresh, method, budget, accuracy, tmp_path):
+def test_it_learns_within_its_quote_and_bakes_in_to_the_same_score(fresh, method, budget, accuracy, settings, tmp_path):
     reports = []
-    with serve(fresh, tunable="*") as server, connect(server.address) as model:
+    with serve(fresh, tunable="*", **settings) as server, connect(server.address) as model:
         tuned = tune(
             model, TRAIN, budget=budget, method=method, progress=lambda now: reports.append((now, server.spent))
         )
@@ -141,7 +147,7 @@ def test_the_published_recipe_is_sgd_on_the_weights_themselves(fresh):
     """With every coordinate active and every row in the batch, it must follow backpropagation."""
     x, y = TRAIN[0][:20], TRAIN[1][:20]
     method = DeepZero(sparsity=0, epochs=50, mu=1e-5, weight_decay=0.05, grasp_directions=1)
-    with served(fresh, tunable="*", share_weights=True) as model:
+    with served(fresh, tunable="*", **DETERMINISTIC, share_weights=True) as model:
         tuned, weights = tune(model, (x, y), method=method, held_out=(x, y)), model.weights()
     twin = {name: nn.Parameter(weight.clone()) for name, weight in weights.items()}
     optimiser = torch.optim.SGD(twin.values(), 0.1, 0.9, weight_decay=0.05)
@@ -184,7 +190,7 @@ def test_a_ruinous_step_size_keeps_the_zero_offset(trained):
     ("method", "budget"), [(CrossAdam(rate=50, rows=8, probes=70), 20_000), (MeZO(rate=30, directions=16), 20_000)]
 )
 def test_a_run_that_diverges_goes_back_slows_down_and_learns(fresh, method, budget):
-    with served(fresh, tunable="*") as model:
+    with served(fresh, tunable="*", **DETERMINISTIC) as model:
         whole = tune(model, TRAIN, budget=budget, method=method)
         assert whole.status == "finished" and whole.retreats and whole.evaluations == model.spent <= budget
         assert evaluate(model.using(whole.plugin), TEST).loss < 0.9 * evaluate(model, TEST).loss
@@ -222,7 +228,7 @@ def test_a_run_that_overflows_stops_and_says_so(trained):
 def test_ctrl_c_between_steps_and_within_one_changes_nothing(fresh, name, tmp_path, monkeypatch):
     method, budget = METHODS[name]
     arguments = {"data": TRAIN, "budget": budget, "method": method, "checkpoint": tmp_path / "run"}
-    with served(fresh, tunable="*") as model:
+    with served(fresh, tunable="*", **DETERMINISTIC) as model:
         whole = tune(model, **arguments | {"checkpoint": None})
 
     ask = OracleBackend.ask
@@ -233,7 +239,7 @@ def test_ctrl_c_between_steps_and_within_one_changes_nothing(fresh, name, tmp_pa
             ctrl_c()
         return answer
 
-    with serve(fresh, tunable="*") as server:
+    with serve(fresh, tunable="*", **DETERMINISTIC) as server:
         with connect(server.address) as model:
             first = tune(model, **arguments, progress=stop_at(3, ctrl_c))
         with connect(server.address) as model, monkeypatch.context() as patch:
@@ -252,14 +258,18 @@ def test_ctrl_c_between_steps_and_within_one_changes_nothing(fresh, name, tmp_pa
 @pytest.mark.parametrize("name", ["cross-adam", "mezo"])
 def test_a_lost_server_and_then_a_spent_budget_change_nothing(fresh, name, monkeypatch):
     method, budget = METHODS[name]
-    with served(fresh, tunable="*") as model:
+    with served(fresh, tunable="*", **DETERMINISTIC) as model:
         whole = tune(model, TRAIN, budget=budget, method=method)
-    with serve(fresh, tunable="*") as one, connect(one.address, patience=0) as model, pytest.warns(match="server lost"):
+    with (
+        serve(fresh, tunable="*", **DETERMINISTIC) as one,
+        connect(one.address, patience=0) as model,
+        pytest.warns(match="server lost"),
+    ):
         run = tune(model, TRAIN, budget=budget, method=method, progress=stop_at(5, one.stop))
-    with served(fresh, tunable="*", budget=budget // 3) as model, pytest.warns(match="out of budget"):
+    with served(fresh, tunable="*", **DETERMINISTIC, budget=budget // 3) as model, pytest.warns(match="out of budget"):
         run = tune(model, TRAIN, budget=budget, method=method, resume=run)
         assert run.status == "out of budget" and 5 < run.history[-1].step < whole.plan.steps
-    with served(fresh, tunable="*") as model:
+    with served(fresh, tunable="*", **DETERMINISTIC) as model:
         assert_same_run(tune(model, TRAIN, budget=budget, method=method, resume=run), whole)
 
 

@@ -1,4 +1,4 @@
-"""Saving a job and taking it up again: a run of training, the votes of a certification, or paid private answers."""
+"""Saving a job and taking it up again: a run of training, votes under noise, or paid private answers."""
 
 import contextlib
 import signal
@@ -18,9 +18,9 @@ from . import storage
 from .journal import Journal, JournalFile, unpacked
 from .storage import PathLike
 
-Kind = Literal["checkpoint", "tally", "answers"]
-# A run's checkpoint has held a journal since its version 2.
-FORMAT_VERSIONS: dict[Kind, int] = {"checkpoint": 2, "tally": 1, "answers": 1}
+Kind = Literal["checkpoint", "tally", "predictions", "answers"]
+# A run's checkpoint and a tally have held a journal since their versions 2.
+FORMAT_VERSIONS: dict[Kind, int] = {"checkpoint": 2, "tally": 2, "predictions": 1, "answers": 1}
 _SAVE_SECONDS = 30
 
 

@@ -49,6 +49,13 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def state_folder() -> Path:
+    """Make the folder for what has been paid for, where the user names no file. It may raise an `OSError`."""
+    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "zoracle")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 @contextlib.contextmanager
 def locked(path: PathLike | None) -> Iterator[None]:
     """Refuse any other run that would write `path` while the block lasts. A killed process holds no lock."""

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from rich.filesize import decimal
 
 from ..client import RemoteModel
 from ..client.backends.passes import Tensors
+from ..client.backends.paying import Tag
 from ..client.backends.waiting import ahead
 from ..core.front_end import FrontEnd
+from ..core.journal import Journal
 from ..core.noise import Noise
 from ..core.query import Query
 from ..protos.errors import InvalidArgument, NotPermitted
@@ -22,6 +25,7 @@ from .voters import Voters
 
 _SECONDS, _LONGEST_SECONDS, _FIRST_EVALUATIONS = 2.0, 100.0, 256
 _MOST_VOTES, _MOST_BYTES = 1 << 22, 16 << 20
+_SIZE = "size "
 
 
 def new_secret(seed: int | None) -> str:
@@ -29,15 +33,22 @@ def new_secret(seed: int | None) -> str:
 
 
 class Ballots:
-    """A row's noise follows from the secret, the row's number and the draw's. How rows are grouped changes no vote."""
+    """A row's noise follows from the secret, the row's number and the draw's. How rows are grouped changes no vote.
 
-    def __init__(self, model: RemoteModel, voters: Voters, name: str, sigma: float, device: torch.device) -> None:
+    A request is named after its first row and draw. Its size depends on timing, so that goes into the `journal` before
+    it is sent: a run that resumes then makes the very same request, which costs nothing again.
+    """
+
+    def __init__(
+        self, model: RemoteModel, voters: Voters, name: str, sigma: float, device: torch.device, journal: Journal
+    ) -> None:
         if "labels" not in model.description.queries:
             raise NotPermitted("votes are labels, and the owner does not offer you labels")
         if model.fronts and model.description.smoothing:
             raise InvalidArgument("the owner smooths this model already; noise must come before any front-end")
         first = voters.inputs(torch.tensor([0]))
         self._voters, self._name, self._sigma = voters, name, sigma
+        self._journal = journal
         self._row_bytes = sum(x.nbytes for x in first.values())
         fronts = [
             (key, functools.partial(f, device=device) if isinstance(f, FrontEnd) else f) for key, f in model.fronts
@@ -46,6 +57,12 @@ class Ballots:
         for key, front in fronts:
             require_independent(front, Noise(key, sigma, torch.tensor([0]), 4).added(first[key])[:, 0])
         self._evaluations = float(_FIRST_EVALUATIONS)
+
+    @property
+    def asked(self) -> int:
+        """The evaluations of the requests that the journal holds, all of which may have been paid for."""
+        sizes = (json.loads(entry.answer) for key, entry in self._journal.entries.items() if key.startswith(_SIZE))
+        return sum(rows * draws for rows, draws in sizes)
 
     def quote(self, draws: int, looks: int = 1) -> str:
         """The most that so many `draws` for each row cost. A row travels for each look, or else for each draw."""
@@ -57,12 +74,16 @@ class Ballots:
             f"{why if local else 'the oracle draws the noise'}"
         )
 
-    def groups(self, rows: torch.Tensor, draws: int) -> Iterator[tuple[torch.Tensor, Tensors]]:
-        """`rows` and their inputs, in groups for `draws` each, at the pace of the requests so far."""
+    def groups(self, rows: torch.Tensor, first: int, last: int) -> Iterator[tuple[torch.Tensor, Tensors]]:
+        """`rows` and their inputs, grouped for draws from `first` to `last`, at the pace of the requests so far."""
+        draws = last - first
 
         def read(rows: torch.Tensor) -> Iterator[tuple[torch.Tensor, Tensors]]:
             while len(rows):
                 count = min(int(self._evaluations) // draws, _MOST_VOTES // draws, _MOST_BYTES // self._row_bytes)
+                # Not by `find`, as a group is read early, and its size must outlast the `settle` of the one before.
+                if (entry := self._journal.entries.get(_SIZE + _place(rows, first))) is not None:
+                    count, _ = json.loads(entry.answer)
                 some, rows = rows.tensor_split([max(1, count)])
                 yield some, self._voters.inputs(some)
 
@@ -78,10 +99,23 @@ class Ballots:
         digests = (hashlib.sha256(f"{secret}/{row}".encode()).digest() for row in self._voters.numbers[rows].tolist())
         seeds = [int.from_bytes(digest[:8], "little") for digest in digests]
         while first < last:
-            began, most = time.monotonic(), min(_MOST_VOTES, int(self._evaluations * _LONGEST_SECONDS / _SECONDS))
-            noise = Noise.of(self._name, self._sigma, seeds, min(last - first, max(least, most)), first)
-            votes = self._model.ask(Query(inputs, noise=noise)).votes
+            place = _place(rows, first)
+            if (earlier := self._journal.find(_SIZE + place)) is None:
+                most = min(_MOST_VOTES, int(self._evaluations * _LONGEST_SECONDS / _SECONDS))
+                draws = min(last - first, max(least, most))
+                self._journal.add(_SIZE + place, 0, json.dumps([len(rows), draws]).encode())
+            else:
+                _, draws = json.loads(earlier)
+            model = self._model.tagged(Tag(f"{self._journal.name}/{place}", self._journal))
+            began = time.monotonic()
+            votes = model.ask(Query(inputs, noise=Noise.of(self._name, self._sigma, seeds, draws, first))).votes
             assert votes is not None
-            pace = votes.numel() * _SECONDS / max(time.monotonic() - began, 1e-3)
-            self._evaluations, first = min(pace, 8 * max(self._evaluations, votes.numel())), first + noise.draws
+            if earlier is None:  # an answer from the journal tells nothing of the oracle's pace
+                pace = votes.numel() * _SECONDS / max(time.monotonic() - began, 1e-3)
+                self._evaluations = min(pace, 8 * max(self._evaluations, votes.numel()))
+            first += draws
             yield votes
+
+
+def _place(rows: torch.Tensor, first: int) -> str:
+    return f"row {int(rows[0])}/draw {first}"

@@ -12,15 +12,15 @@ from ..client.scoring import require_budget
 from ..core.checkpoint import Checkpoint, saving
 from ..core.devices import chosen_device
 from ..core.losses import NO_LABEL
-from ..core.noise import MOST_DRAWS, predicted, tally
+from ..core.noise import MOST_DRAWS
 from ..core.progress import Reporter, Watcher
 from ..core.smoothable import noisy_input, smoothing
-from ..core.storage import PathLike
+from ..core.storage import PathLike, locked
 from ..protos.errors import InvalidArgument
-from .ballots import Ballots, new_secret
+from .ballots import Ballots
 from .bounds import radius_of, schedule
 from .certificates import Certificates, Terms
-from .counting import Count
+from .counting import Count, Predictions
 from .voters import Voters
 
 _MOST_N0 = 100_000
@@ -57,34 +57,35 @@ def certify(
     name, plan = noisy_input(about, input, sigma), schedule(sigma, n, alpha, radius, sequential)
     if n0 > _MOST_N0:
         raise InvalidArgument(f"n0 is {n0:,}; it only chooses the class, and may be at most {_MOST_N0:,}")
-    if checkpoint is not None and not model.is_plain_or_plugged:
-        raise InvalidArgument("a checkpoint could not tell this view from another; certify `model.using(plugin)`")
+    _require_resumable(model, checkpoint)
     read = as_rows(data, about, options)
     numbers = torch.from_numpy(spread(len(read), len(read) if rows is None else _whole(rows, "rows")))
     voters = Voters(read, numbers, about, name)
-    ballots = Ballots(model, voters, name, sigma, chosen_device(device))
     span = f"{voters.low:g} to {voters.high:g} here"
     units = f"those of input {name!r} as you give it, before any front-end or preprocessing: {span}"
     settings = float(sigma), n, n0, float(alpha), plan.radii, bool(sequential)
     terms = Terms(about.name, about.version, _plugin(model), name, units, *settings, voters.digest)
 
     count = Count(len(voters), terms, plan, seed)
-    if saved := Checkpoint.at(checkpoint if resume else None, "tally"):
-        count.restore(saved)
-    # A sequential run mostly needs far less than its quote, and with a checkpoint it loses nothing by running out.
-    if not (sequential and checkpoint):
-        require_budget(model, count.to_come, "certifying" + ", should no row stop early," * sequential)
     most, report = len(voters) * (n0 + n), Reporter(progress)
 
     def tell(**facts: Any) -> None:
         """Draws that an early stop spares count as done."""
         report("certifying", most - count.to_come, most, evaluations=count.evaluations, **facts)
 
-    with saving(checkpoint, count.checkpoint) as save:
-        tell(quote=most, note=ballots.quote(n0 + n, len(plan.looks)))
-        for _ in count.steps(ballots):
-            save()
-            tell()
+    with locked(checkpoint):
+        if saved := Checkpoint.at(checkpoint if resume else None, "tally"):
+            count.restore(saved)
+        ballots = Ballots(model, voters, name, sigma, chosen_device(device), count.journal)
+        # A sequential run mostly needs far less than its quote, and with a checkpoint it loses nothing by running out.
+        if not (sequential and checkpoint):
+            job = "certifying" + ", should no row stop early," * sequential
+            require_budget(model, count.to_come - ballots.asked, job)
+        with saving(checkpoint, count.checkpoint, count.journal) as save:
+            tell(quote=most, note=ballots.quote(n0 + n, len(plan.looks)))
+            for _ in count.steps(ballots):
+                save()
+                tell()
     bounds = count.bounds()
     labels, radii = count.labels.where(bounds > 0.5, NO_LABEL), radius_of(bounds, sigma).clamp(min=0)
     return Certificates(labels, radii, numbers, count.votes, count.draws, voters.targets, terms, count.secret)
@@ -101,23 +102,39 @@ def predict(
     seed: int | None = None,
     device: str = "auto",
     options: DataOptions | None = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = True,
     progress: Watcher | None = None,
 ) -> torch.Tensor:
-    """The smoothed model's label for each row, from `n` draws; −1 abstains. Any other is wrong with chance `alpha`."""
+    """The smoothed model's label for each row, from `n` draws; −1 abstains. Any other is wrong with chance `alpha`.
+
+    The other arguments are as in `certify`.
+    """
     model.require_clear()
     about, n = model.description, _whole(n, "n")
     name = smoothing(about, input, sigma, n, alpha).input
+    _require_resumable(model, checkpoint)
     read = as_rows(data, about, (options or DataOptions()).without_labels())
-    numbers, secret = torch.arange(len(read)), new_secret(seed)
-    ballots, found = Ballots(model, Voters(read, numbers, about, name), name, sigma, chosen_device(device)), []
-    require_budget(model, (total := len(read) * n), "predicting")
-    report = Reporter(progress)
-    report("predicting", 0, total, quote=total, note=ballots.quote(n))
-    for some, inputs in ballots.groups(numbers, n):
-        counts = [tally(votes, about.classes) for votes in ballots.votes(secret, some, inputs, 0, n)]
-        found.append(predicted(torch.stack(counts).sum(0), alpha))
-        report("predicting", spent := (int(some[-1]) + 1) * n, total, evaluations=spent)
-    return torch.cat(found)
+    voters = Voters(read, torch.arange(len(read)), about, name)
+    identity = {"version": about.version, "plugin": _plugin(model), "data": voters.digest, "input": name}
+    found = Predictions(len(read), identity | {"sigma": float(sigma), "n": n, "alpha": float(alpha)}, seed)
+    total, report = len(read) * n, Reporter(progress)
+    with locked(checkpoint):
+        if saved := Checkpoint.at(checkpoint if resume else None, "predictions"):
+            found.restore(saved)
+        ballots = Ballots(model, voters, name, sigma, chosen_device(device), found.journal)
+        require_budget(model, total - found.done * n - ballots.asked, "predicting")
+        with saving(checkpoint, found.checkpoint, found.journal) as save:
+            report("predicting", found.done * n, total, quote=total, note=ballots.quote(n))
+            for _ in found.steps(ballots, n, alpha, about.classes):
+                save()
+                report("predicting", found.done * n, total, evaluations=found.done * n)
+    return found.labels
+
+
+def _require_resumable(model: RemoteModel, checkpoint: PathLike | None) -> None:
+    if checkpoint is not None and not model.is_plain_or_plugged:
+        raise InvalidArgument("a checkpoint could not tell this view from another; give `model.using(plugin)`")
 
 
 def _plugin(model: RemoteModel) -> str | None:

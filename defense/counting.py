@@ -1,13 +1,15 @@
-"""The votes of a certification so far, and how it goes on from them."""
+"""The votes of a certification or a prediction so far, and how it goes on from them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 import torch
 
-from ..core.checkpoint import Checkpoint, require_same
+from ..core.checkpoint import Checkpoint, require_same, uninterrupted
+from ..core.journal import Journal
 from ..core.losses import NO_LABEL
+from ..core.noise import predicted, tally
 from .ballots import Ballots, new_secret
 from .bounds import Look, Schedule, lower_bound
 from .certificates import Terms
@@ -16,12 +18,13 @@ _LABEL, _VOTES, _DRAWN, _SETTLED = range(4)
 
 
 class Count:
-    """One row of `table` for each of the data. A request's results go in by one assignment, so Ctrl-C loses none."""
+    """One row of `table` for each of the data. The `journal` has the requests that the table does not include yet."""
 
     def __init__(self, rows: int, terms: Terms, plan: Schedule, seed: int | None) -> None:
         self._terms, self._plan, self._seed = terms, plan, seed
         self.secret, self._table = new_secret(seed), torch.zeros(rows, 4, dtype=torch.int64)
         self.evaluations, self.to_come = 0, rows * (terms.n0 + terms.n)
+        self.journal = Journal()
 
     @property
     def labels(self) -> torch.Tensor:
@@ -45,22 +48,26 @@ class Count:
         for look in self._plan.looks:
             last, drawn = self._terms.n0 + look.draws, self._table[:, _DRAWN].clone()
             waiting = (drawn < last) & (self._table[:, _SETTLED] == 0)
-            # A run that was stopped may have left a row part of the way to this look.
-            for first in drawn[waiting].unique().tolist():
-                for rows, inputs in ballots.groups((waiting & (drawn == first)).nonzero()[:, 0], last - first):
+            # A run that was stopped may have left a row part of the way to this look, and was asking about that one.
+            for first in reversed(drawn[waiting].unique().tolist()):
+                for rows, inputs in ballots.groups((waiting & (drawn == first)).nonzero()[:, 0], first, last):
                     for votes in ballots.votes(self.secret, rows, inputs, first, last, self._terms.n0):
                         before, after = self._table[rows], self._counted(self._table[rows], votes, look)
-                        self._table[rows] = after
-                        self._account(before, after)
+                        with uninterrupted():
+                            self._table[rows] = after
+                            self._account(before, after)
+                            self.journal.settle()
                         yield
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint({"table": self._table.clone()}, {"terms": self._identity, "secret": self.secret}, "tally")
+        fields = {"terms": self._identity, "secret": self.secret}
+        return Checkpoint({"table": self._table.clone()}, fields, "tally", self.journal.copy())
 
     def restore(self, saved: Checkpoint) -> None:
         require_same(saved.fields["terms"], dict(reversed(self._identity.items())))  # other data also has other units
         self._account(self._table, saved.tensors["table"])
         self.secret, self._table = saved.fields["secret"], saved.tensors["table"]
+        self.journal = saved.journal or self.journal  # format 1 had none
 
     @property
     def _identity(self) -> dict[str, object]:
@@ -84,3 +91,39 @@ class Count:
             left = (self._terms.n0 + self._terms.n - table[:, _DRAWN]) * (1 - table[:, _SETTLED])
             self.evaluations += sign * int(table[:, _DRAWN].sum())
             self.to_come += sign * int(left.sum())
+
+
+class Predictions:
+    """The labels of the first `done` rows. The `journal` has the requests about the rows after them.
+
+    `identity` holds all that must be the same for a checkpoint to be this run's.
+    """
+
+    def __init__(self, rows: int, identity: Mapping[str, object], seed: int | None) -> None:
+        self._identity = {**identity, "seed": seed}
+        self._secret = new_secret(seed)
+        self.labels = torch.full((rows,), NO_LABEL)
+        self.done = 0
+        self.journal = Journal()
+
+    def steps(self, ballots: Ballots, n: int, alpha: float, classes: int) -> Iterator[None]:
+        """It yields after each group of rows."""
+        for rows, inputs in ballots.groups(torch.arange(self.done, len(self.labels)), 0, n):
+            counts = [tally(votes, classes) for votes in ballots.votes(self._secret, rows, inputs, 0, n)]
+            with uninterrupted():
+                self.labels[rows] = predicted(torch.stack(counts).sum(0), alpha)
+                self.done += len(rows)
+                self.journal.settle()
+            yield
+
+    def checkpoint(self) -> Checkpoint:
+        fields = {"terms": self._identity, "secret": self._secret, "done": self.done}
+        return Checkpoint({"labels": self.labels.clone()}, fields, "predictions", self.journal.copy())
+
+    def restore(self, saved: Checkpoint) -> None:
+        require_same(saved.fields["terms"], self._identity)
+        assert saved.journal is not None
+        self._secret = saved.fields["secret"]
+        self.labels = saved.tensors["labels"]
+        self.done = saved.fields["done"]
+        self.journal = saved.journal

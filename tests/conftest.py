@@ -1,4 +1,5 @@
 import os
+import secrets
 import signal
 import sys
 
@@ -25,6 +26,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def state(tmp_path_factory, monkeypatch):
+    """Each test has its own folder for what is kept where the user names no file."""
+    folder = tmp_path_factory.getbasetemp() / "state" / secrets.token_hex(8)
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder / "zoracle"
 
 
 @pytest.fixture(scope="session")

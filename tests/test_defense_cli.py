@@ -56,7 +56,7 @@ def test_a_caller_with_a_key_tunes_defends_certifies_and_predicts(ran, net_file,
         assert found["accuracy"]["0.3"] > plain["accuracy"]["0.3"] > found["baselines"]["undefended"]["accuracy"]["0.3"]
 
         predicted, _ = ran("predict", at, *test, "--plugin", "robust", "--sigma", 0.3)
-        spent = sum(each["evaluations"] for each in (tuned, defended, plain, found, predicted)) + 18_000
+        spent = sum(each["evaluations"] for each in (tuned, defended, plain, found, predicted))
         assert ran("describe", at)[0]["remaining"] == 10**6 - spent
         # The same command again has nothing left to ask.
         assert (

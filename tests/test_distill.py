@@ -33,11 +33,6 @@ POOL, TEST = blobs(150, 0), blobs(150, 1)
 POOL[1][1:] = -1  # so only the teachers know of two classes
 
 
-@pytest.fixture(autouse=True)
-def own_state(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-
-
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     config, data_set = private_config(folder := tmp_path_factory.mktemp("distill"), MATRICES, epsilon=1e4)

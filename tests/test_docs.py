@@ -42,7 +42,6 @@ def test_the_code_runs(page, zoracle, samples, certificates, tmp_path, monkeypat
     for folder in (samples, certificates):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     # Every address, whatever its host, becomes a free port of this machine.
     ports, scope = {}, {"__name__": "__main__"}
     text = re.sub(r"[\w.]+:(50\d{3})\b", lambda at: f"127.0.0.1:{ports.setdefault(at[1], free_port())}", PAGES[page])

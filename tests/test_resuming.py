@@ -1,15 +1,19 @@
 """A run that is stopped or killed pays for nothing twice, though the oracle never gives the same bits again."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
 import random
 import signal
 import subprocess
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from services import wait_until
@@ -20,8 +24,9 @@ from zoracle.bench.budgets.peers import Pycma
 from zoracle.client import AskTell, CrossAdam, DeepZero, FrontEndMethod, Plugin, SparseAdam, connect, tune
 from zoracle.client.backends.transport import OracleBackend
 from zoracle.core.checkpoint import Checkpoint
+from zoracle.core.front_end import FrontEnd
 from zoracle.core.journal import Entry, JournalFile
-from zoracle.defense import defend
+from zoracle.defense import certify, defend, predict
 from zoracle.oracle import serve
 from zoracle.protos.errors import BadFile
 
@@ -47,6 +52,27 @@ JOBS = {
     "ask-tell": tuning(AskTell(Pycma, rows=4), 700),
     "front-end": tuning(FrontEndMethod(rows=4), 6000),
     "defend": defending,
+}
+
+
+def voting(function, **settings):
+    def job(model, plugged=False, **more):
+        view = model.using(Plugin(model.description.version, front_ends=(doubling(),))) if plugged else model
+        return function(view, X[:40], sigma=0.5, seed=0, **settings, **more)
+
+    return job
+
+
+@functools.cache
+def doubling():
+    graph = '<ir_version: 9, opset_import: ["" : 20]> g (float[N, 24] x) => (float[N, 24] y) { y = Add(x, x) }'
+    return FrontEnd("x", onnx.parser.parse_model(graph).SerializeToString())
+
+
+VOTES = {
+    "certify": voting(certify, n=300, n0=20),
+    "sequential": voting(certify, n=1000, n0=20, sequential=True, radius=0.1),
+    "predict": voting(predict, n=300),
 }
 
 
@@ -125,7 +151,7 @@ def run(replicas, tmp_path, no_export):
 
     def run(job, **more):
         with connect(next(in_turn).address) as model:
-            return JOBS[job](model, **{"checkpoint": tmp_path / "run"} | more)
+            return (JOBS | VOTES)[job](model, **{"checkpoint": tmp_path / "run"} | more)
 
     before = oracle.spent
     run.paid = lambda: oracle.spent - before
@@ -148,6 +174,50 @@ def test_a_run_that_is_killed_or_stopped_at_random_pays_for_nothing_twice(job, r
         assert resumed.status == "finished" and len(resumed.history) == len(whole.history)
         assert run.paid() - before == resumed.evaluations == whole.evaluations, attempt
         assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize("plugged", [False, True], ids=["bare", "plugged"])
+@pytest.mark.parametrize("job", VOTES)
+def test_votes_that_are_killed_or_stopped_at_random_are_bought_once(job, plugged, run, fate, monkeypatch, sized):
+    whole = run(job, plugged=plugged, checkpoint=None)
+    price, chance = run.paid(), random.Random(f"{job} {plugged}")
+    # The oracle seems ever faster or slower, so that requests hold several rows, or a part of one row's draws.
+    clock = itertools.accumulate(iter(lambda: chance.choice([0.5, 2, 8]), None))
+    monkeypatch.setattr("zoracle.defense.ballots._LONGEST_SECONDS", 2)
+    monkeypatch.setattr("zoracle.client.backends.passes._LEAST_VALUES", 24 * 60)
+    for attempt in range(sized(1, 20)):
+        before = run.paid()
+        monkeypatch.setattr("zoracle.defense.ballots.time", SimpleNamespace(monotonic=lambda: next(clock)))
+        for life, error in enumerate([Killed, Killed, KeyboardInterrupt, Killed, Killed]):
+            monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", chance.choice([0, 0.01, 30]))
+            with (
+                contextlib.suppress(KeyboardInterrupt),
+                fate.ending(chance.randint(2, 3), error, chance.random() < 0.7),
+            ):
+                run(job, plugged=plugged, resume=life > 0)
+        monkeypatch.setattr("zoracle.defense.ballots.time", time)
+        # As with a key whose budget is exactly the quote.
+        monkeypatch.setattr(OracleBackend, "remaining", lambda _, left=before + price: left - run.paid())
+        resumed = run(job, plugged=plugged)
+        monkeypatch.setattr(OracleBackend, "remaining", lambda _: None)
+        assert run.paid() - before == price, attempt
+        if job == "predict":
+            assert torch.equal(resumed, whole) and price == 40 * 300
+        else:
+            assert torch.equal(resumed.votes, whole.votes) and resumed.evaluations == price
+
+
+@pytest.mark.parametrize("command", ["certify", "predict"])
+def test_a_command_with_no_folder_for_its_votes_goes_on_all_the_same(command, replicas, fate, zoracle, state, tmp_path):
+    (one, other), before = replicas, replicas[0].spent
+    np.save(tmp_path / "x.npy", X[:40].numpy())
+    options = ["--data", tmp_path / "x.npy", "--sigma", 0.5, "--n", 1000, *["--radius", 0] * (command == "certify")]
+    with fate.ending(2, KeyboardInterrupt):
+        status, _, said = zoracle(command, one.address, *options)
+    assert status == 130 and "run the same command" in said
+    status, out, _ = zoracle(command, other.address, *options, "--json")
+    assert json.loads(out)["evaluations"] == one.spent - before == 40 * (1100 if command == "certify" else 1000)
+    assert status == 0 and not list(state.iterdir())
 
 
 @pytest.mark.parametrize("job", ["auto", "defend"])
@@ -229,17 +299,18 @@ def test_a_killed_runs_files_are_refused_by_another_run_and_so_is_a_journal_of_a
         assert journal.read_bytes() == content and run.paid() == paid
 
 
-@pytest.mark.parametrize("job", ["auto", "defend"])
+@pytest.mark.parametrize("job", ["auto", "defend", "certify", "predict"])
 def test_a_second_run_with_the_same_checkpoint_is_refused(job, run):
     refusals = []
 
     def start_another(progress):
-        if progress.done == 2:
+        if progress.done and not refusals:
             with pytest.raises(BadFile, match="another run is writing") as refusal:
                 run(job, resume=False)
             refusals.append(refusal)
 
-    assert run(job, progress=start_another).evaluations == run.paid() and refusals
+    first = run(job, progress=start_another)
+    assert refusals and run.paid() == (40 * 300 if job == "predict" else first.evaluations)
 
 
 def test_the_command_keeps_a_second_one_out_and_goes_on_after_a_real_kill(replicas, fate, zoracle, tmp_path):

@@ -1,7 +1,8 @@
-"""What `zoracle certify` writes and prints."""
+"""What `zoracle certify` writes and prints, and where it and `zoracle predict` keep their votes."""
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from ...client import RemoteModel
 from ...client.data import Rows
+from ...core.storage import locked, state_folder
 from ...defense import Certificates
 from ...defense.fidelity import fidelity
 from ...protos.errors import InvalidArgument, ZoracleError
@@ -19,7 +21,7 @@ UNDEFENDED = "undefended"
 
 
 class Folder:
-    """The results of one certification, and the votes from which it resumes. With no path, nothing is written."""
+    """The results of one certification. With no path, nothing is written."""
 
     def __init__(self, path: Path | None, force: bool, baselines: Sequence[str], plugged: bool) -> None:
         self._path, self._force, self._psnr = path, force, dict[str, float | None]()
@@ -32,27 +34,6 @@ class Folder:
         output.require_folder(path)
         for name in _RESULTS if path.is_dir() else ():
             output.require_writable(path / name, force or (path / "votes").exists(), files.values())
-
-    def votes(self, beside: Certificates | None = None) -> Path | None:
-        """A baseline's are named after the terms of the run that it stands `beside`, so no earlier one's are met."""
-        digest = beside and hashlib.sha256(repr(beside.terms).encode()).hexdigest()[:8]
-        return self._path and self._path / (f"{UNDEFENDED}-{digest}.votes" if beside else "votes")
-
-    @contextlib.contextmanager
-    def resumable(self) -> Iterator[None]:
-        """Makes the folder, and removes it again if nothing was put in it."""
-        new, before = self._path is not None and not self._path.exists(), self._stamp()
-        if self._path is not None:
-            self._path.mkdir(exist_ok=True)
-        try:
-            yield
-        except (KeyboardInterrupt, ZoracleError):
-            if self._stamp() == before:
-                if new and self._path is not None:
-                    self._path.rmdir()
-                raise
-            output.say(f"the votes so far are kept in {self._path}; {output.to_go_on(self._force)}")
-            raise
 
     def write(self, found: Certificates, model: RemoteModel, rows: Rows) -> None:
         if self._path is not None:
@@ -70,7 +51,7 @@ class Folder:
         self.draw(found)
 
     def summary(self, found: Certificates) -> dict[str, Any]:
-        whole = {"rows": len(found.labels), "abstained": found.abstained, "evaluations": found.evaluations}
+        whole = {"rows": len(found.labels), "abstained": found.abstained, "evaluations": _spent(found, self.baselines)}
         others = {name: _scores(each, found.terms.radii) for name, each in self.baselines.items()}
         rest = {"baselines": others, "terms": asdict(found.terms), "out": self._path}
         return whole | _scores(found, found.terms.radii) | self._psnr | rest
@@ -79,8 +60,53 @@ class Folder:
         if self._path is not None:
             found.plot(self.baselines, self._path.resolve().name).savefig(self._path / _CURVE)
 
-    def _stamp(self) -> list[int]:
-        return [] if self._path is None else sorted(file.stat().st_mtime_ns for file in self._path.glob("*votes"))
+
+def votes_file(folder: Path | None, beside: Certificates | None = None) -> Path | None:
+    """A baseline's is named after the terms of the run that it stands `beside`, so no earlier one's is met."""
+    digest = beside and hashlib.sha256(repr(beside.terms).encode()).hexdigest()[:8]
+    return folder and folder / (f"{UNDEFENDED}-{digest}.votes" if beside else "votes")
+
+
+@contextlib.contextmanager
+def keeping_votes(
+    out: Path | None, force: bool, model: RemoteModel, rows: Rows, settings: Mapping[str, Any]
+) -> Iterator[Path | None]:
+    """Give a folder for a run's votes: `out`, or else one that is named after the run and goes once that is done.
+
+    Where the user's own folder cannot be written, the run goes on without any.
+    """
+    if (folder := out or _interim(model, rows, settings)) is None:
+        yield None
+        return
+
+    def stamp() -> list[int]:
+        return sorted(file.stat().st_mtime_ns for file in folder.glob("*votes"))
+
+    new, before = not (out and out.exists()), stamp()
+    folder.mkdir(exist_ok=True)
+    try:
+        with locked(folder / _JSON):
+            yield folder
+            for file in () if out else folder.glob("*votes"):
+                file.unlink()
+    except (KeyboardInterrupt, ZoracleError):
+        if stamp() != before:
+            output.say(f"the votes so far are kept in {folder}; {output.to_go_on(force)}")
+        raise
+    finally:
+        if new:
+            with contextlib.suppress(OSError):  # it stays if it holds anything
+                folder.rmdir()
+
+
+def _interim(model: RemoteModel, rows: Rows, settings: Mapping[str, Any]) -> Path | None:
+    run = model.description.version, model.plugin_digest, rows.fingerprint, sorted(settings.items())
+    try:
+        folder = state_folder() / hashlib.sha256(json.dumps(run).encode()).hexdigest()[:32]
+        folder.mkdir(exist_ok=True)
+    except (OSError, RuntimeError):  # the second is for a user with no home
+        return None
+    return folder
 
 
 def text(found: Certificates, baselines: Mapping[str, Certificates]) -> str:
@@ -91,10 +117,16 @@ def text(found: Certificates, baselines: Mapping[str, Certificates]) -> str:
         for kind, shares in _scores(each, terms.radii).items():
             if shares and (not name or kind == "accuracy" or each.targets is None):
                 lines[f"{kind}, {name}" if name else kind] = "".join(f"{share:8.1%}" for share in shares.values())
-    lines |= {"rows": len(found.labels), "abstained": f"{found.abstained:.1%}", "evaluations": found.evaluations}
+    lines |= {"rows": len(found.labels), "abstained": f"{found.abstained:.1%}"}
+    lines["evaluations"] = _spent(found, baselines)
     lines |= {"model": f"{terms.model}, version {terms.version}", "plugin": terms.plugin and terms.plugin[:16]}
     settings = f"sigma {terms.sigma:g}, n {'at most ' * terms.sequential}{terms.n:,}, alpha {terms.alpha:g}"
     return output.table(lines | {"noise": settings, "units": terms.units})
+
+
+def _spent(found: Certificates, baselines: Mapping[str, Certificates]) -> int:
+    """The undefended baseline is bought by the same command; the others were read from files."""
+    return found.evaluations + (baselines[UNDEFENDED].evaluations if UNDEFENDED in baselines else 0)
 
 
 def _scores(found: Certificates, radii: Sequence[float]) -> dict[str, dict[str, float] | None]:

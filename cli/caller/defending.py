@@ -1,5 +1,6 @@
 """The commands of the certified defense."""
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -105,7 +106,7 @@ def certify(
 ) -> None:
     """Certify an L2 radius for each row, within which the smoothed model keeps its label.
 
-    With --out, run the same command again to resume a run that was stopped.
+    Run the same command again to resume a run that was stopped.
     """
     from ... import client, defense
     from ...client.data import as_rows
@@ -114,24 +115,27 @@ def certify(
     folder = certifying.Folder(out, force, baseline or [], bool(plugin))
     with client.connect(address, **connection) as model:
         read = as_rows(data, model.description, client.DataOptions(**reading))
+        settings: dict[str, Any] = {"sigma": sigma, "n": n, "alpha": alpha, "n0": n0, "radius": radius, "rows": rows}
+        settings |= {"sequential": sequential, "input": input, "seed": seed}
 
         def run(view: client.RemoteModel, checkpoint: Path | None) -> "Certificates":
-            settings: dict[str, Any] = {"n": n, "alpha": alpha, "n0": n0, "radius": radius, "sequential": sequential}
-            settings |= {"rows": rows, "input": input, "seed": seed, "device": device, "resume": not force}
-            with folder.resumable(), shown() as progress:
-                return defense.certify(view, read, sigma=sigma, checkpoint=checkpoint, progress=progress, **settings)
+            with shown() as progress:
+                return defense.certify(
+                    view, read, device=device, checkpoint=checkpoint, resume=not force, progress=progress, **settings
+                )
 
         used, twice = model.using(plugin) if plugin else model, certifying.UNDEFENDED in (baseline or ())
         if twice:
             output.say("the undefended baseline comes second, and takes as many evaluations again")
-        found = run(used, folder.votes())
-        try:
-            folder.write(found, used, read)
-            if twice:
-                folder.baselines[certifying.UNDEFENDED] = run(model, folder.votes(found))
-                folder.draw(found)
-        finally:
-            output.result(folder.summary(found), as_json, certifying.text(found, folder.baselines))
+        with certifying.keeping_votes(out, force, used, read, settings) as kept:
+            found = run(used, certifying.votes_file(kept))
+            try:
+                folder.write(found, used, read)
+                if twice:
+                    folder.baselines[certifying.UNDEFENDED] = run(model, certifying.votes_file(kept, found))
+                    folder.draw(found)
+            finally:
+                output.result(folder.summary(found), as_json, certifying.text(found, folder.baselines))
     if found.abstained == 1:
         output.say(f"every row abstained: no class leads under sigma {sigma:g}; lower it, or see `zoracle defend`")
 
@@ -153,25 +157,39 @@ def predict(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """A label for each row. A smoothed model gives -1 where it abstains."""
+    """A label for each row. A smoothed model gives -1 where it abstains.
+
+    With --sigma, run the same command again to resume a run that was stopped.
+    """
     from ... import client, defense
+    from ...client.data import as_rows
     from ...client.scoring import labels
     from ...core.cells import write_csv
+    from ...core.storage import locked
+    from . import certifying
 
     if sigma is None and (n, alpha, input, seed) != (100, 0.001, None, None):
         raise client.InvalidArgument("--n, --alpha, --input and --seed are for the smoothed model; give --sigma too")
     if out:
         output.require_writable(out, force, [*data, plugin])
-    with client.connect(address, **connection) as model, shown() as progress:
-        used, read = model.using(plugin) if plugin else model, client.DataOptions(**reading)
+    with locked(out), client.connect(address, **connection) as model, contextlib.ExitStack() as until_written:
+        used = model.using(plugin) if plugin else model
+        unlabelled = client.DataOptions(**reading).without_labels()
+        read = as_rows(data, model.description, unlabelled)
         if sigma is None:
-            found = labels(used, data, read, progress).tolist()
+            with shown() as progress:
+                found = labels(used, read, unlabelled, progress).tolist()
+            evaluations = model.spent
         else:
-            settings: dict[str, Any] = {"n": n, "alpha": alpha, "input": input, "seed": seed, "device": device}
-            found = defense.predict(used, data, sigma=sigma, options=read, progress=progress, **settings).tolist()
-    fields = {"rows": len(found), "abstained": found.count(-1) / len(found), "evaluations": model.spent}
-    if out is None:
-        output.result(fields | {"labels": found}, as_json, "\n".join(map(str, found)))
-        return
-    write_csv(out, [("row", "label"), *enumerate(found)])
-    output.result(fields | {"table": str(out)}, as_json)
+            settings: dict[str, Any] = {"sigma": sigma, "n": n, "alpha": alpha, "input": input, "seed": seed}
+            kept = until_written.enter_context(certifying.keeping_votes(None, force, used, read, settings))
+            resuming: dict[str, Any] = {"checkpoint": certifying.votes_file(kept), "resume": not force}
+            with shown() as progress:
+                found = defense.predict(used, read, device=device, progress=progress, **resuming, **settings).tolist()
+            evaluations = len(found) * n
+        fields = {"rows": len(found), "abstained": found.count(-1) / len(found), "evaluations": evaluations}
+        if out is None:
+            output.result(fields | {"labels": found}, as_json, "\n".join(map(str, found)))
+        else:
+            write_csv(out, [("row", "label"), *enumerate(found)])
+            output.result(fields | {"table": str(out)}, as_json)

@@ -1,6 +1,5 @@
 """Buying answers so that none is paid for twice: each query is on disk before it is sent, and its answer after."""
 
-import os
 import secrets
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
@@ -26,12 +25,12 @@ class Ask:
 
 
 def usual_path(identity: str) -> Path:
-    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "zoracle")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        return storage.state_folder() / f"{identity}.answers"
     except OSError as error:
-        raise BadFile(f"cannot keep paid answers in {folder}: {error.strerror}; set answers to a file") from None
-    return folder / f"{identity}.answers"
+        raise BadFile(
+            f"cannot keep paid answers in {error.filename}: {error.strerror}; set answers to a file"
+        ) from None
 
 
 class Answers:

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -116,7 +117,8 @@ def saving(
 ) -> Iterator[Saver]:
     """Keep a job saved at `path`, and its `journal` beside that. However the block ends, the checkpoint then has all.
 
-    The first save is at once, so that a file that cannot be written costs nothing.
+    The first save is at once, so that a file that cannot be written costs nothing. If the last one fails, the job still
+    gives its result, and the journal stays.
     """
     file = None if path is None or journal is None else JournalFile(path, journal.name)
     save = Saver(path, checkpoint, file)
@@ -131,9 +133,13 @@ def saving(
                 journal.file = None
             if file is not None:
                 file.close()
-            save.now()
-            if file is not None:
-                file.remove()
+            try:
+                save.now()
+            except BadFile as error:
+                warnings.warn(f"{error}; the result is whole, but this file is behind it", stacklevel=2)
+            else:
+                if file is not None:
+                    file.remove()
 
 
 @contextlib.contextmanager

@@ -267,6 +267,16 @@ def test_the_journal_holds_only_what_the_checkpoint_lacks(run, fate, tmp_path, m
     assert on_disk(1000) > 30 > on_disk(0)
 
 
+def test_a_last_checkpoint_that_cannot_be_written_costs_neither_the_result_nor_an_answer(run, monkeypatch):
+    def full(*_):
+        raise BadFile("cannot write run: No space left on device")
+
+    with monkeypatch.context() as patch, pytest.warns(match="No space left"):
+        tuned = run("mezo", progress=lambda now: now.done == 3 and patch.setattr(Checkpoint, "save", full))
+    assert tuned.status == "finished"
+    assert run("mezo").evaluations == tuned.evaluations == run.paid()
+
+
 def test_a_torn_or_damaged_record_is_dropped_with_all_after_it(tmp_path):
     entries = [Entry(number, f"clé {number}", 10 * number, bytes(range(number))) for number in (1, 2, 3)]
     file, path = JournalFile(tmp_path / "run", "name"), tmp_path / "run.journal"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..core.autocast import without_autocast
 from ..core.progress import Progress, Reporter, Watcher
 from ..protos.errors import BudgetExhausted, NotFinite, ZoracleError
 from .data import Data, DataOptions
@@ -53,6 +54,7 @@ class Forecast:
     spent: int
 
 
+@without_autocast()
 def plan(
     model: RemoteModel,
     data: Data,

@@ -4,6 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
+from ..core.autocast import without_autocast
 from ..core.progress import Watcher
 from ..core.storage import PathLike, locked
 from .data import Data, DataOptions, Rows, labelled_rows
@@ -17,6 +18,7 @@ from .training.split import Split
 _ONCE_AUTO = ("sparse-adam", "front-end")
 
 
+@without_autocast()
 def tune(
     model: RemoteModel,
     data: Data,

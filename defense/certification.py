@@ -9,6 +9,7 @@ from ..client import DataOptions, RemoteModel
 from ..client.data import Data, as_rows
 from ..client.data.rows import spread
 from ..client.scoring import require_budget
+from ..core.autocast import without_autocast
 from ..core.checkpoint import Checkpoint, saving
 from ..core.devices import chosen_device
 from ..core.losses import NO_LABEL
@@ -26,6 +27,7 @@ from .voters import Voters
 _MOST_N0 = 100_000
 
 
+@without_autocast()
 def certify(
     model: RemoteModel,
     data: Data,
@@ -91,6 +93,7 @@ def certify(
     return Certificates(labels, radii, numbers, count.votes, count.draws, voters.targets, terms, count.secret)
 
 
+@without_autocast()
 def predict(
     model: RemoteModel,
     data: Data,

@@ -13,6 +13,7 @@ from ..client.training import Run
 from ..client.training.learner import require_positive
 from ..client.training.resuming import checked_start, identity, started
 from ..client.training.split import Split
+from ..core.autocast import without_autocast
 from ..core.devices import chosen_device, seeded
 from ..core.progress import Watcher
 from ..core.signs import derive_seed
@@ -51,6 +52,7 @@ class Defended(Trained):
     fidelity: Fidelity = field(repr=False)
 
 
+@without_autocast()
 def defend(
     model: RemoteModel,
     data: Data,

@@ -165,6 +165,15 @@ def test_a_run_that_is_stopped_anywhere_ends_as_one_that_was_not(hidden, cnn_ser
                 defend(again, TRAIN, checkpoint=tmp_path / "run", **arguments | change)
 
 
+def test_a_callers_autocast_changes_nothing(hidden, monkeypatch):
+    monkeypatch.setattr("zoracle.client.training.run.Run._plugin", lambda _: Plugin(hidden.description.version))
+    plain = defend(hidden, TRAIN, budget=6000, **QUICK)
+    with torch.autocast("cpu", torch.bfloat16):
+        within = defend(hidden, TRAIN, budget=6000, **QUICK)
+        assert torch.is_autocast_enabled("cpu")
+    torch.testing.assert_close(within.checkpoint.tensors, plain.checkpoint.tensors, atol=0, rtol=0)
+
+
 @given(st.lists(st.floats(0, 1), min_size=4, max_size=8), st.integers(2, 4))
 @settings(max_examples=5)
 def test_drawn_rows_give_an_unbiased_sum(sizes, count):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...core.autocast import without_autocast
 from ...core.devices import chosen_device, seeded
 from ...core.privacy import cost_of, epsilon_of_cost, limit_of
 from ...core.progress import Reporter, Watcher
@@ -38,6 +39,7 @@ _NOTHING_TO_ASK = (
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 500, 20_000
 
 
+@without_autocast()
 def distill(
     model: RemoteModel,
     student: nn.Module | str,

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ...core.autocast import without_autocast
 from ...core.description import Input
 from ...core.devices import chosen_device, seeded
 from ...core.manifest import AUXILIARY, MOST_TEACHERS, DataSet, teachers_folder
@@ -47,6 +48,7 @@ class TrainedTeachers:
     notes: tuple[str, ...]
 
 
+@without_autocast()
 def train_teachers(
     public: Data,
     sensitive: Data,

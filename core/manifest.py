@@ -44,8 +44,11 @@ class DataSet(Protocol):
     @property
     def shard_key(self) -> bytes: ...
 
+    def require_room(self, mu: float) -> None:
+        """Refuse a training by DP-SGD that could not be paid for now. It charges nothing."""
+
     def charge_training(self, mu: float, version: str) -> None:
-        """Pay for training the teacher of this version with DP-SGD, before it begins."""
+        """Pay for the teacher of this version that DP-SGD has trained, before any of it leaves the memory."""
 
 
 class File(BaseModel):

@@ -23,6 +23,7 @@ from zoracle.client.data.rows import repeatable
 from zoracle.client.local.public import classified_rows, input_of
 from zoracle.client.teachers import dp_sgd, shard_of
 from zoracle.client.teachers.subjects import subject_ids
+from zoracle.client.teachers.writing import Writer
 from zoracle.core import private_noise
 from zoracle.core.description import Input
 from zoracle.core.privacy import mu_of
@@ -171,20 +172,29 @@ def test_dp_sgd_sums_clipped_gradients_and_drops_those_that_are_not_finite(build
 
 def test_dp_sgd_is_charged_each_time_and_then_answers_without_noise(tmp_path, monkeypatch):
     data_set, steps, noised = create_data_set("d", tmp_path / "ledger", epsilon=5), [], private_noise.noised
-    monkeypatch.setattr(
-        private_noise, "noised", lambda *given: (steps.append((given[1], spent(data_set))), noised(*given))[1]
-    )
+    write, spent_when_written = Writer.teacher, []
+    monkeypatch.setattr(Writer, "teacher", lambda *given: spent_when_written.append(spent(data_set)) or write(*given))
     settings = {"data_set": data_set, "classes": 3, "dp_sgd_epsilon": 5.0, "epochs": 12, "rate": 0.2}
     settings |= {"architecture": seeded(lambda: nn.Linear(4, 3)), "subjects": range(240)}
     with pytest.raises(errors.InvalidArgument, match="protects rows"):
         train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", **settings | {"subjects": [0, *range(239)]})
+
+    def ctrl_c(progress):
+        if progress.done == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", progress=ctrl_c, **settings)
+    assert spent(data_set) == 0 and not list(tmp_path.rglob("*.onnx"))
+    monkeypatch.setattr(private_noise, "noised", lambda *given: steps.append(given[1]) or noised(*given))
     made = train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", **settings)
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
-    accountant.compose(dp_accounting.GaussianDpEvent(1 / steps[0][0]), 12)
+    accountant.compose(dp_accounting.GaussianDpEvent(1 / steps[0]), 12)
     assert len(steps) == 12 and len(set(steps)) == 1 and accountant.get_epsilon(1e-5) == pytest.approx(5, abs=5e-3)
-    assert steps[0][1] == pytest.approx(mu_of(5, 1e-5) ** 2)
+    assert spent_when_written == [pytest.approx(mu_of(5, 1e-5) ** 2)]
     with pytest.raises(errors.BudgetExhausted):
         train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", force=True, **settings)
+    assert len(steps) == 12
     x, y = blobs(90, 2)
     with serve(made.config) as server, connect(server.address) as model:
         teachers, answer = model.teachers, model.teachers.query(x, "probabilities")

@@ -75,7 +75,7 @@ def train_teachers(
 
     `subjects` says whose each sensitive row is. `classes` is their number or their names: the list is public, so it is
     never taken from sensitive data. With `dp_sgd_epsilon`, one teacher is trained by DP-SGD, and the data set is
-    charged that at once. docs/privacy.md explains the rest.
+    charged that before the teacher is written. docs/privacy.md explains the rest.
     """
     began, tell, names = time.monotonic(), Reporter(progress), names_of(classes)
     whole = mu_of(data_set.epsilon, data_set.delta)
@@ -129,11 +129,13 @@ def train_teachers(
             # Every batch is whole, so that the trunk rounds a row alike however many there are.
             padded = torch.arange(-(-len(rows) // BATCH_ROWS) * BATCH_ROWS).clamp(max=len(rows) - 1)
             (x, y), steps = (part[: len(rows)] for part in shared.of(rows, padded)), epochs or 40
-            data_set.charge_training(training_mu, folder.version)
+            data_set.require_room(training_mu)
             step_size = rate or (0.15 if isinstance(shared.auxiliary, Ridge) else 3 * first_rate)
-            yield dp_sgd.trained_privately(
+            teacher = dp_sgd.trained_privately(
                 shared.auxiliary, x, y, training_mu, steps, step_size, lambda done: tell("DP-SGD", done, steps)
             )
+            data_set.charge_training(training_mu, folder.version)
+            yield teacher
 
         files = [writer.teacher(*numbered) for numbered in enumerate(by_dp_sgd() if training_mu else sharded())]
         writer.auxiliary()

@@ -42,6 +42,12 @@ class StoredDataSet:
     ledger: str = field(repr=False)
     shard_key: bytes = field(repr=False)
 
+    def require_room(self, mu: float) -> None:
+        with Database(self.ledger, create=False) as database:
+            DataSets(database).verified(self.id)
+            with database.transaction() as connection:
+                _require_room(connection, _locked(connection, self.id), None, cost_of(mu))
+
     def charge_training(self, mu: float, version: str) -> None:
         with Database(self.ledger, create=False) as database:
             DataSets(database).verified(self.id)
@@ -179,7 +185,7 @@ def _locked(connection: sa.Connection, data_set: str) -> sa.Row[Any]:
     return connection.execute(_LOCK, {"of": data_set}).one()
 
 
-def _spend(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: int) -> None:
+def _require_room(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: int) -> None:
     lefts = {"the data set": row.most - row.spent}
     if key is not None:
         lefts["your key's share"] = _share_left(connection, row.id, key)
@@ -187,6 +193,10 @@ def _spend(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: i
         if cost > left:
             asked, has = (epsilon_of_cost(amount, row.delta) for amount in (cost, left))
             raise BudgetExhausted(f"this alone costs epsilon {asked:.4g}, and {whose} has room for {has:.4g}")
+
+
+def _spend(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: int) -> None:
+    _require_room(connection, row, key, cost)
     connection.execute(_SPEND, {"of": row.id, "price": cost})
     if key is not None:
         connection.execute(_SPEND_SHARE, {"of": row.id, "who": key, "price": cost})

@@ -7,7 +7,8 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 PathLike = str | os.PathLike[str]
+_LOCK_POLL_SECONDS = 0.2
 
 
 @contextlib.contextmanager
@@ -57,18 +59,25 @@ def state_folder() -> Path:
 
 
 @contextlib.contextmanager
-def locked(path: PathLike | None) -> Iterator[None]:
-    """Refuse any other run that would write `path` while the block lasts. A killed process holds no lock."""
+def locked(path: PathLike | None, waiting: Callable[[], object] | None = None) -> Iterator[None]:
+    """Keep other runs from writing `path` while the block lasts. A killed process holds no lock.
+
+    If another run holds it, this one is refused; or, given `waiting`, it calls that now and then until its turn comes.
+    """
     if path is None:
         yield
         return
     lock = Path(path).with_name(f".{Path(path).name}.lock")
-    try:
-        descriptor = _acquired(lock)
-    except OSError as error:
-        raise BadFile(f"cannot write {path}: {error.strerror}") from error
-    if descriptor is None:
-        raise BadFile(f"another run is writing {path}; wait for it to end, or choose another name")
+    while True:
+        try:
+            if (descriptor := _acquired(lock)) is not None:
+                break
+        except OSError as error:
+            raise BadFile(f"cannot write {path}: {error.strerror}") from error
+        if waiting is None:
+            raise BadFile(f"another run is writing {path}; wait for it to end, or choose another name")
+        waiting()
+        time.sleep(_LOCK_POLL_SECONDS)
     try:
         yield
     finally:

@@ -1,6 +1,8 @@
 """Distilling through a real server: learning, the planned ε, and never paying twice."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -249,3 +251,21 @@ def test_a_held_out_table_with_its_columns_in_another_order_is_refused(shared, t
         np.savetxt(tmp_path / f"{name}.csv", np.column_stack(TEST), "%g", ",", header=",".join(f"{name}y"), comments="")
     with pytest.raises(errors.InvalidArgument, match="held-out data has the features 'd'"):
         quick(shared[0], data=tmp_path / "abcd.csv", held_out=tmp_path / "dcba.csv")
+
+
+def test_two_runs_at_once_make_one_purchase(shared, monkeypatch):
+    (model, data_set, _), send = shared, Teachers.send
+    before, waits, second = spent(data_set), threading.Event(), []
+
+    def meeting_another(*arguments):
+        """The second run begins while the first is in the middle of a query."""
+        if not second:
+            second.append(thread.submit(quick, model, seed=1, progress=lambda now: "wait" in now.stage and waits.set()))
+            assert waits.wait(60)
+        return send(*arguments)
+
+    monkeypatch.setattr(Teachers, "send", meeting_another)
+    with ThreadPoolExecutor(1) as thread:
+        first = quick(model)
+    assert (first.reused, second[0].result().reused) == (0, first.queries)
+    assert spent(data_set) - before == pytest.approx(mu_of(8, first.delta) ** 2, rel=1e-3)

@@ -1,9 +1,11 @@
 """Buying answers so that none is paid for twice: each query is on disk before it is sent, and its answer after."""
 
+import contextlib
 import secrets
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -11,6 +13,7 @@ from ...core import storage
 from ...core.checkpoint import Checkpoint
 from ...core.privacy import PrivateBudget, epsilon_of_cost, limit_of, mu_within
 from ...core.private_query import PrivateAnswer, PrivateQuery, checked_private
+from ...core.progress import Reporter
 from ...protos.errors import BadFile, BudgetExhausted
 from ..backends.private import Teachers
 
@@ -37,26 +40,37 @@ class Answers:
     """The queries of one run, in order. A file at `path` brings back its own plan, and all that it has paid for.
 
     `identity` is what decides which rows are asked about, and at what price. With no `path`, nothing is asked.
+    From the start of its `with` block until the last answer is in, another run with the same `path` waits.
     """
 
-    def __init__(self, teachers: Teachers, path: Path | None, identity: str, planned: Callable[[], list[Ask]]) -> None:
+    def __init__(
+        self, teachers: Teachers, path: Path | None, identity: str, planned: Callable[[], list[Ask]], report: Reporter
+    ) -> None:
         self._teachers, self.path, self._identity = teachers, path, identity
+        self._planned = planned
+        self._report = report
+        self._lock = contextlib.ExitStack()
         self._tensors: dict[str, torch.Tensor] = {}
         self._sds: list[float] = []
         self._run, self.asked = secrets.token_hex(16), 0
-        if (saved := Checkpoint.at(path, "answers")) is None:
-            self.plan = planned() if path else []
-        else:
-            self._tensors, fields = saved.tensors, saved.fields
-            if fields.get("identity") != identity:
-                raise BadFile(
-                    f"{path} holds answers that were paid for with other data, epsilon, method or data set; go back to "
-                    "those to use them, or set answers (--answers) to a new file to pay for new ones"
-                )
-            self._run, self._sds, self.plan = fields["run"], fields["sds"], [Ask(*ask) for ask in fields["plan"]]
-        self.reused = len(self._sds)
-        self.data_set_epsilon = (budget := teachers.budget).epsilon_spent
-        self._require_affordable(budget)
+        self.plan: list[Ask] = []
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as lock:
+            # A whole file is never written again, so it needs no lock, and may lie in a read-only folder.
+            if self.path is not None and not (self._read() and self._whole):
+                lock.enter_context(storage.locked(self.path, lambda: self._report("waiting for another run's answers")))
+                if not self._read():
+                    self.plan = self._planned()
+            self.reused = len(self._sds)
+            self.data_set_epsilon = (budget := self._teachers.budget).epsilon_spent
+            self._require_affordable(budget)
+            if not self._whole:
+                self._lock = lock.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
 
     @property
     def upcoming(self) -> Ask | None:
@@ -85,10 +99,28 @@ class Answers:
             self._tensors |= storage.prefixed(str(number), {"rows": sent["rows"], "values": answer.values})
             self._sds.append(answer.sd)
             self._save()
-            if len(self._sds) == len(self.plan):
+            if self._whole:
+                self._lock.close()
                 self.data_set_epsilon = self._teachers.budget.epsilon_spent
         self.asked += 1
         return self._tensors[f"{number}/rows"], PrivateAnswer(self._tensors[f"{number}/values"], self._sds[number])
+
+    @property
+    def _whole(self) -> bool:
+        return len(self._sds) == len(self.plan)
+
+    def _read(self) -> bool:
+        """Take up the file's plan and answers, and say whether there is such a file."""
+        if (saved := Checkpoint.at(self.path, "answers")) is None:
+            return False
+        self._tensors, fields = saved.tensors, saved.fields
+        if fields.get("identity") != self._identity:
+            raise BadFile(
+                f"{self.path} holds answers that were paid for with other data, epsilon, method or data set; go back "
+                "to those to use them, or set answers (--answers) to a new file to pay for new ones"
+            )
+        self._run, self._sds, self.plan = fields["run"], fields["sds"], [Ask(*ask) for ask in fields["plan"]]
+        return True
 
     def _save(self) -> None:
         fields = {"identity": self._identity, "run": self._run, "plan": [*map(astuple, self.plan)], "sds": self._sds}

@@ -115,10 +115,10 @@ def distill(
         def planned() -> list[Ask]:
             return method.plan(about, 0 if about.training_mu else cost, pool)
 
-        bought = Answers(teachers, Path(answers or usual_path(identity)) if epsilon else None, identity, planned)
+        path, report = Path(answers or usual_path(identity)) if epsilon else None, Reporter(progress)
         steps = steps or min(max(_EPOCHS * (len(public) + len(pool)) // 2 // 64, _FEWEST_STEPS), _MOST_STEPS)
-        given = student, pool, len(public), images, about, bought, trunk, helper
-        method.teach(Lesson(*given, steps, rate, Reporter(progress)))
+        with Answers(teachers, path, identity, planned, report) as bought:
+            method.teach(Lesson(student, pool, len(public), images, about, bought, trunk, helper, steps, rate, report))
     if not outputs(student, public.x[:64]).isfinite().all():
         raise NoSignal("the student diverged; lower rate (--rate) and run again, which costs no more privacy")
     predicted = outputs(student, scored.x).argmax(1) if len(scored) else scored.y

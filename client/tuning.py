@@ -1,8 +1,11 @@
 """`tune`: from a model, data and a budget to a plugin."""
 
+import functools
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from types import CodeType, FunctionType
 
 from ..core.autocast import without_autocast
 from ..core.progress import Watcher
@@ -91,9 +94,29 @@ class Job:
         tensors = hashlib.sha256(repr(list(about.tunable)).encode()).hexdigest()
         known = identity(self.model, self.name, described(self.method), self.seed, split)
         known |= {"loss": self.loss, "set of tunable tensors": tensors}
+        known["function in its method"] = hashlib.sha256(repr([*_nameless(self.method)]).encode()).hexdigest()
         return Run(self.model, self.method.learner(setting), judge, budget, known)
 
 
 def described(method: Method) -> str:
     """The same in every process, though the method may hold functions."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(method))
+
+
+def _nameless(held: object) -> Iterator[object]:
+    """Yield what tells apart the lambdas and inner functions that a method holds: their code and their numbers."""
+    parts: list[object] = []
+    if isinstance(held, FunctionType) and "<" in held.__qualname__:
+        captured = [*(held.__defaults__ or ()), *(cell.cell_contents for cell in held.__closure__ or ())]
+        yield [value for value in captured if isinstance(value, int | float | str)]
+        parts = [held.__code__]
+    elif isinstance(held, CodeType):
+        # The repr of code holds its address, and that of a set has no fixed order.
+        yield held.co_code, held.co_names, [c for c in held.co_consts if not isinstance(c, CodeType | frozenset)]
+        parts = [*held.co_consts]
+    elif isinstance(held, functools.partial):
+        parts = [held.func, *held.args, *held.keywords.values()]
+    elif is_dataclass(held) and not isinstance(held, type):
+        parts = [getattr(held, field.name) for field in fields(held)]
+    for part in parts:
+        yield from _nameless(part)

@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -269,3 +270,16 @@ def test_two_runs_at_once_make_one_purchase(shared, monkeypatch):
         first = quick(model)
     assert (first.reused, second[0].result().reused) == (0, first.queries)
     assert spent(data_set) - before == pytest.approx(mu_of(8, first.delta) ** 2, rel=1e-3)
+
+
+def test_a_method_with_another_name_or_a_new_field_finds_the_saved_answers(shared):
+    @dataclass(frozen=True)
+    class Renamed(Propagate):
+        patience: int = 3
+
+    first = quick(shared[0])
+    assert quick(shared[0], method=Renamed()).reused == first.queries
+    # As the first release named it in the files that it left.
+    assert (
+        Rona(layer="1").identity == "Rona(rows=None, rounds=5, selection='k-center', kind='probabilities', hints=None)"
+    )

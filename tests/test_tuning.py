@@ -302,6 +302,18 @@ def test_a_checkpoint_is_refused_by_another_run_and_left_whole(fresh, trained, t
         Checkpoint.at(path)
 
 
+def test_methods_that_differ_only_in_a_lambda_do_not_resume_each_other(fresh):
+    def recipe(directions):
+        return Recipe(lambda *given, **more: RGE(*given, directions=directions, **more))
+
+    with served(fresh, tunable="*") as model:
+        first = tune(model, TRAIN, budget=1000, method=recipe(2))
+        assert tune(model, TRAIN, method=recipe(2), resume=first).evaluations == model.spent
+        for other in (recipe(3), Recipe(lambda *given, **more: RGE(*given, directions=2, central=True, **more))):
+            with pytest.raises(BadFile, match="method"):
+                tune(model, TRAIN, method=other, resume=first)
+
+
 def test_tuning_on_top_of_a_plugin_gives_one_plugin_that_does_both(fresh):
     with served(fresh, tunable="*") as model:
         first = tune(model, TRAIN, budget=30_000, method="sparse-adam")

@@ -46,7 +46,11 @@ class Lesson:
 
 
 class Method(Protocol):
-    """Its repr holds all that decides what is bought. Runs whose methods have the same repr share their answers."""
+    """How a student is taught, and what is asked for that."""
+
+    @property
+    def identity(self) -> str:
+        """All that decides what is bought. Saved answers are found by it, so any change to it buys them again."""
 
     @property
     def name(self) -> str: ...

@@ -1,6 +1,6 @@
 """The default method: spread labels and denoised answers over the whole pool, and train the student on that."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -35,10 +35,15 @@ class Propagate:
     selection: str = "diverse"
     kind: str | None = None
     hints: float = 0.0
-    layer: str | None = field(default=None, repr=False)
+    layer: str | None = None
     invented: int | None = None
 
     name = "propagate"
+
+    @property
+    def identity(self) -> str:
+        asked = f"rows={self.rows!r}, rounds={self.rounds!r}, selection={self.selection!r}, kind={self.kind!r}"
+        return f"Propagate({asked}, hints={self.hints!r}, invented={self.invented!r})"
 
     def __post_init__(self) -> None:
         require_settings(self.rows, self.rounds, self.hints)

@@ -1,7 +1,7 @@
 """RONA's schedule (Wang et al., AAAI 2019): hints, then rounds of self-learning and distillation."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -32,11 +32,16 @@ class Rona:
     selection: str = "k-center"
     kind: str = "probabilities"
     hints: float | None = None
-    layer: str | None = field(default=None, repr=False)
-    temperature: float = field(default=1.0, repr=False)
+    layer: str | None = None
+    temperature: float = 1.0
 
     name = "rona"
     needs_auxiliary = True
+
+    @property
+    def identity(self) -> str:
+        asked = f"rows={self.rows!r}, rounds={self.rounds!r}, selection={self.selection!r}, kind={self.kind!r}"
+        return f"Rona({asked}, hints={self.hints!r})"
 
     def __post_init__(self) -> None:
         require_settings(self.rows, self.rounds, self.hints or 0)

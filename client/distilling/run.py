@@ -1,5 +1,6 @@
 """`distill`: from a private model and public data to a student."""
 
+import hashlib
 import math
 from dataclasses import fields
 from pathlib import Path
@@ -15,7 +16,6 @@ from ...core.progress import Reporter, Watcher
 from ...core.storage import PathLike
 from ...protos.errors import InvalidArgument, NoSignal
 from ..data import Data, DataOptions
-from ..data.rows import digest
 from ..data.views import require_same_names
 from ..local.fitting import outputs, require_classifier
 from ..local.images import Images
@@ -93,11 +93,8 @@ def distill(
         """With the method's pool, and all that decides what is bought."""
         # Answers of a teacher that DP-SGD trained are free, so a new one is asked anew.
         pool, version = method.pool(public, images, classes), about.model.version if about.training_mu else ""
-        return (
-            public,
-            pool,
-            digest(about.data_set, about.class_names, version, public.fingerprint, len(pool), cost, method),
-        )
+        terms = about.data_set, about.class_names, version, public.fingerprint, len(pool), cost
+        return public, pool, hashlib.sha256("".join([*map(repr, terms), method.identity]).encode()).hexdigest()[:32]
 
     public, pool, identity = pooled(kept if held_out is None else whole)
     if epsilon and len(spared) and not answers and not usual_path(identity).exists():

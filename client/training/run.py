@@ -96,7 +96,7 @@ class Run:
 
     def restore(self, saved: Checkpoint) -> None:
         fields = saved.fields
-        require_same(fields["identity"], self.identity)
+        require_same(self.identity | fields["identity"], self.identity)  # format 1 lacks some of it
         self._ready, self.first_budget = fields["ready"], fields["first_budget"]
         spent = Spent(**{name: fields.get(name, 0) for name in asdict(self.spent)})
         journal = saved.journal.copy() if saved.journal else Journal(fields["id"])  # format 1 had only its name

@@ -112,6 +112,19 @@ def test_broken_and_empty(tmp_path):
         read(tmp_path)
 
 
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_a_file_that_is_cut_off_is_refused_at_once_and_one_with_more_at_its_end_is_not(suffix, tmp_path):
+    photo = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
+    for name in "abc":
+        save(tmp_path / "0" / f"{name}.{suffix}", photo)
+    whole = (middle := tmp_path / "0" / f"b.{suffix}").read_bytes()
+    middle.write_bytes(whole + b"from the camera")
+    assert len(read(tmp_path)) == 3
+    middle.write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(errors.BadFile, match=rf"b\.{suffix}"):
+        read(tmp_path)
+
+
 def test_fingerprint_survives_a_copy_but_not_an_edit(tmp_path):
     save(tmp_path / "a" / "0" / "a.bmp")
     shutil.copytree(tmp_path / "a", tmp_path / "b")

@@ -1,9 +1,10 @@
 """Folders of images, with a folder for each class. An image is decoded when it is taken."""
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,8 @@ _SUFFIXES = (
     ".jxl",
 )
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+# The last bytes of a whole file, for the formats that photos mostly come in.
+_ENDINGS = {".png": b"IEND\xaeB`\x82", ".jpg": b"\xff\xd9", ".jpeg": b"\xff\xd9", ".jfif": b"\xff\xd9"}
 _CHECKED_FILES, _HASHED_FILES = 2048, 64
 # What one thread decodes at a time. It bounds the memory that photos take before they are shrunk.
 _TASK_BYTES = 1 << 18
@@ -69,7 +72,14 @@ class FolderRows(Rows):
         return self._files[row]
 
     def _check(self) -> None:
-        """Open headers, which finds files that are no images, and try a few of the sizes and modes they show."""
+        """Open headers, which finds files that are no images, and try a few of the sizes and modes they show.
+
+        A file that is cut off is found now too, since a run cannot resume once it has been taken out of the data.
+        """
+        for file in itertools.filterfalse(_ends_well, self._files):
+            with _opened(file) as image:  # cameras append data of their own, so it may be whole all the same
+                image.draft(None, (1, 1))
+                image.load()
         kinds = {}
         for row in [*spread(len(self), _CHECKED_FILES), self._sizes.argmin()]:
             with _opened(self._files[row]) as image:
@@ -98,6 +108,16 @@ class FolderRows(Rows):
         names = [file.removeprefix(self.source).replace(os.sep, "/") for file in self._files]
         contents = [digest(np.fromfile(self._files[row], np.uint8)) for row in spread(len(self), _HASHED_FILES)]
         return [self._settings, names, self._sizes, contents, self._targets]
+
+
+def _ends_well(file: str) -> bool:
+    """Whether the file ends as its format does. Other formats pass."""
+    if (ending := _ENDINGS.get(file[file.rfind(".") :].lower())) is None:
+        return True
+    with suppress(OSError), open(file, "rb", buffering=0) as stream:  # noqa: PTH123
+        stream.seek(-len(ending), os.SEEK_END)
+        return stream.read() == ending
+    return False
 
 
 @contextmanager

@@ -280,6 +280,4 @@ def test_a_method_with_another_name_or_a_new_field_finds_the_saved_answers(share
     first = quick(shared[0])
     assert quick(shared[0], method=Renamed()).reused == first.queries
     # As the first release named it in the files that it left.
-    assert (
-        Rona(layer="1").identity == "Rona(rows=None, rounds=5, selection='k-center', kind='probabilities', hints=None)"
-    )
+    assert Rona().identity == "Rona(rows=None, rounds=5, selection='k-center', kind='probabilities', hints=None)"

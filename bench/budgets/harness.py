@@ -14,6 +14,7 @@ from ...client.methods.spaces import dimension, weight_gauge
 from ...client.training.resuming import started
 from ...client.tuning import Job, described
 from ...core.progress import Progress, Reporter, Watcher
+from ...core.storage import locked
 from ...protos.errors import BadFile, BudgetExhausted, InvalidArgument, Unreachable
 from .results import Mark, Outcome, Purpose, Results
 from .rivals import Entry, Situation, as_entry, entries
@@ -150,7 +151,8 @@ class _Bench:
         job = Job(model, name, choose_method(method, model.description)[1], task.train, held, task.loss, seed, True)
         key = hashlib.sha256(repr((task.fingerprint, wanted.place, wanted.setting)).encode()).hexdigest()
         checkpoint = self._results.folder / "work" / f"{key[:16]}.checkpoint"
-        found = replace(wanted, **self._run(job, budget, checkpoint))
+        with locked(checkpoint):
+            found = replace(wanted, **self._run(job, budget, checkpoint))
         if purpose == "scored":
             runs[:] = [replace(run, purpose="superseded") if run.place == wanted.place else run for run in runs]
         runs.append(found)

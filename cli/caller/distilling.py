@@ -50,35 +50,36 @@ def distill(
     """
     from ... import client
     from ...client import distilling
-    from ...core.storage import replacing
+    from ...core.storage import locked, replacing
 
     report = Path(f"{out}.json")
     for path in (out, report):
         output.require_writable(path, force, [*data, *(held_out or ()), answers, auxiliary])
     if answers and answers.resolve() in (out.resolve(), report.resolve()):
         raise typer.BadParameter("--answers needs a file of its own")
-    with client.connect(address, **connection) as model, shown() as progress:
-        made = distilling.distill(
-            model,
-            module_from(student, seed),
-            data,
-            epsilon,
-            method=distilling.named_method(method, **settings),
-            held_out=held_out,
-            answers=answers,
-            auxiliary=auxiliary,
-            trunk=None if trunk is None else module_from(trunk, seed, required=True),
-            steps=steps,
-            rate=rate,
-            flip=flip,
-            seed=seed,
-            options=client.DataOptions(**reading),
-            progress=progress,
-        )
-    made.save(out)
-    fields = made.report() | {"student": str(out)}
-    with replacing(report) as partial:
-        partial.write_text(json.dumps({"format": 1} | fields, indent=1) + "\n", "utf-8")
+    with locked(out):
+        with client.connect(address, **connection) as model, shown() as progress:
+            made = distilling.distill(
+                model,
+                module_from(student, seed),
+                data,
+                epsilon,
+                method=distilling.named_method(method, **settings),
+                held_out=held_out,
+                answers=answers,
+                auxiliary=auxiliary,
+                trunk=None if trunk is None else module_from(trunk, seed, required=True),
+                steps=steps,
+                rate=rate,
+                flip=flip,
+                seed=seed,
+                options=client.DataOptions(**reading),
+                progress=progress,
+            )
+        made.save(out)
+        fields = made.report() | {"student": str(out)}
+        with replacing(report) as partial:
+            partial.write_text(json.dumps({"format": 1} | fields, indent=1) + "\n", "utf-8")
     by_class = {f"  {name}": score for name, score in made.accuracy.by_class.items() if score is not None}
     plain = {name: value for name, value in fields.items() if not name.startswith(("accuracy", "notes"))}
     output.result(fields, as_json, output.table(plain | {"accuracy": made.accuracy.overall} | by_class))

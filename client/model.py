@@ -32,7 +32,7 @@ Front = tuple[str, Callable[[torch.Tensor], torch.Tensor]]
 class RemoteModel:
     """`x` is a batch in the model's own layout, or a mapping of them by input name. Results are torch tensors.
 
-    `using`, `at`, `behind`, `probing` and `tagged` give views, which share the connection and its spending.
+    `using`, `at`, `behind`, `probing`, `within` and `tagged` give views, which share the connection and its spending.
     """
 
     backend: Backend
@@ -41,6 +41,7 @@ class RemoteModel:
     fronts: tuple[Front, ...] = ()
     gradient: InputGradient = field(default_factory=InputGradient)
     tag: Tag | None = None
+    tolerance: float = 0.0
 
     @property
     def description(self) -> Description:
@@ -159,6 +160,10 @@ class RemoteModel:
         """The model with these probes behind `backward()`, in place of those that it would calibrate."""
         return replace(self, gradient=InputGradient(settings))
 
+    def within(self, tolerance: float) -> Self:
+        """The model with its differences held to this relative error, where a query states none of its own."""
+        return replace(self, tolerance=tolerance)
+
     def tagged(self, tag: Tag) -> Self:
         """The model with its requests numbered under `tag`: asked again under the same tag, they cost nothing."""
         return replace(self, tag=tag)
@@ -166,7 +171,8 @@ class RemoteModel:
     def ask(self, query: Query) -> Answer:
         """Any query, at this view's offset and behind its front-ends."""
         self.require_clear()
-        query = checked(replace(query, offset=self.offset), self.description)
+        tolerance = query.tolerance or (0.0 if query.probes is None else self.tolerance)
+        query = checked(replace(query, offset=self.offset, tolerance=tolerance), self.description)
         if (isinstance(query.probes, InputProbes) or query.noise is not None) and self.sends_passes:
             # Refused as a whole, so that nothing is spent on passes that cannot make an answer.
             self.backend.meter.require(replace(query, want_losses=query.noise is None).evaluations)

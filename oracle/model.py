@@ -15,8 +15,8 @@ from ..core.smoothable import smoothing
 from ..core.trial import agree
 from ..protos.errors import BadModel, InvalidArgument
 from . import mounting
-from .difference import DifferenceEngine, Unsupported
-from .difference.program import translate
+from .difference.engine import DifferenceEngine
+from .difference.program import Unsupported, translate
 from .general import GeneralEngine
 from .hardware import Hardware
 from .loading import tunable

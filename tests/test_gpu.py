@@ -36,6 +36,7 @@ from zoracle.oracle.hardware import Hardware, is_out_of_memory
 from zoracle.oracle.loading import padding
 from zoracle.oracle.loading.read import read
 from zoracle.oracle.loading.session import Session
+from zoracle.oracle.queries.chooser import Choice
 from zoracle.protos import errors
 
 gpu = pytest.mark.gpu
@@ -291,16 +292,24 @@ def test_probes_offsets_noise_and_losses_never_wait_and_give_what_the_cpu_gives(
 
 
 @gpu
-def test_a_stack_on_the_general_path_waits_at_most_twice(pretend_gpu, net_file, batch):
-    def waits(model, seeds):
+@pytest.mark.parametrize("path", ["general", "difference"])
+@pytest.mark.parametrize("probed", ["coordinates", "seeds"])
+def test_a_stack_waits_at_most_twice(path, probed, pretend_gpu, net_file, batch, monkeypatch):
+    def waits(model, times):
+        asked = {name: [0] * times for name in model.description.tunable} if probed == "coordinates" else range(times)
         pretend_gpu.clear()
-        model.differences(*batch, seeds=range(seeds), central=True)
-        return pretend_gpu.waits.total()
+        stacks.clear()
+        model.differences(*batch, central=True, **{probed: asked})
+        return pretend_gpu.waits.total(), len(stacks)
 
-    with served(net_file, tunable="*", device="cuda", path="general") as model, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hardware, "stack", lambda *_, **__: 4)
-        waits(model, 4)
-        assert 0 < waits(model, 12) - waits(model, 4) <= 2 * 2
+    stacks, real = [], Choice.differences
+    monkeypatch.setattr(Choice, "differences", lambda *given: stacks.append(None) or real(*given))
+    monkeypatch.setattr(Hardware, "stack", lambda *_, **__: 16)
+    with served(net_file, tunable="*", device="cuda", path=path) as model:
+        # The first query has the audits, which may wait a few times more.
+        first, (few, few_stacks), (many, many_stacks) = (waits(model, times) for times in (200, 16, 48))
+    assert 0 < many - few <= 2 * (many_stacks - few_stacks)
+    assert few <= 2 * few_stacks + 2 and first[0] <= 2 * first[1] + 16
 
 
 @gpu

@@ -59,7 +59,7 @@ JUMPS = {
         lambda h: h.softmax(1) * at_peak(h),
     ),
     "over the count of non-zeros": (
-        "r = Relu(h) b = Cast<to = 9>(r) f = Cast<to = 1>(b) n = ReduceSum(f, across) c = Max(n, one) z = Div(r, c)",
+        "r = Relu(h) e = Cast<to = 9>(r) f = Cast<to = 1>(e) n = ReduceSum(f, across) c = Max(n, one) z = Div(r, c)",
         lambda h: h.relu() / (h > 0).sum(1, keepdim=True).clamp(min=1),
     ),
     "sign of a ReLU": ("r = Relu(h) s = Sign(r) z = Add(s, h)", lambda h: h.relu().sign() + h),
@@ -77,8 +77,8 @@ JUMPS = {
     ),
     "tanh as a step": ("r = Relu(h) m = Mul(r, huge) t = Tanh(m) z = Add(t, h)", lambda h: (1e6 * h.relu()).tanh() + h),
     "moving mask": (
-        "m = ReduceMean(h, across) c = Greater(h, m) s = Where(c, h, low) z = Softmax(s)",
-        lambda h: h.where(h > h.mean(1, keepdim=True), -1e9).softmax(1),
+        "m = ReduceMean(h, across) c = Greater(h, m) s = Where(c, h, low) p = Softmax(s) z = Add(p, h)",
+        lambda h: h.where(h > h.mean(1, keepdim=True), -1e9).softmax(1) + h,
     ),
     "masked NaN": ("c = Greater(h, zero) r = Sqrt(h) z = Where(c, r, zero)", lambda h: h.sqrt().where(h > 0, 0)),
 }
@@ -147,7 +147,7 @@ def test_random_graphs_with_comparisons_ties_clamps_logarithms_and_roots_match_f
 
     weights, x = seeded(lambda: ({name: torch.randn(5, 5) / 2 for name in "wv"}, torch.randn(64, 5)), seed)
     file = write_graph(tmp_path / "m.onnx", text, weights | CONSTANTS)
-    with served(file, tunable=["w", "v*"][: 1 + ("v)" in text)], output_kind="logits", precision="float32") as model:
+    with served(file, tunable="[wv]", output_kind="logits", precision="float32") as model:
         assert model.description.path == "difference"
         coordinates = {name: range(25) for name in model.description.tunable}
         for mu in (5e-3, 0.3):
@@ -197,12 +197,16 @@ def geometry_error(nodes, sizes, folder, way=Way.FLOAT32):
 
 
 @pytest.mark.parametrize("side", ["SAME_UPPER", "SAME_LOWER"])
-@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
 @pytest.mark.parametrize(
-    "window", ["kernel_shape = [3, 2], dilations = [2, 3]", "kernel_shape = [2, 1], strides = [4, 4]"]
+    "pool",
+    [
+        "MaxPool<kernel_shape = [3, 2], dilations = [2, 3]",
+        "AveragePool<kernel_shape = [3, 2], dilations = [2, 3]",
+        "AveragePool<kernel_shape = [2, 1], strides = [4, 4]",
+    ],
 )
-def test_same_pools_agree_with_the_runtime_at_every_size(window, op, side, tmp_path):
-    nodes = f'z = {op}<{window}, auto_pad = "{side}">(x)'
+def test_same_pools_agree_with_the_runtime_at_every_size(pool, side, tmp_path):
+    nodes = f'z = {pool}, auto_pad = "{side}">(x)'
     assert geometry_error(nodes, [(9, 10), (11, 12), (12, 9), (10, 11)], tmp_path) < 1e-4
 
 

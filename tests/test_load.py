@@ -20,11 +20,13 @@ from zoracle.core.probes import WeightCoordinates, WeightDirections
 from zoracle.core.query import Query
 from zoracle.core.runtime import openmp_release
 from zoracle.oracle import serve
-from zoracle.oracle.difference import kernels
+from zoracle.oracle.difference import running
+from zoracle.oracle.difference.compiler import Compiler
 from zoracle.oracle.hardware import Hardware
 from zoracle.oracle.ledger import PERMISSIONS, Keys
-from zoracle.oracle.queries import plan as planning
 from zoracle.oracle.queries import votes as voting
+from zoracle.oracle.queries.chooser import Choice
+from zoracle.oracle.queries.chunk import Chunk
 from zoracle.oracle.server.scheduler import Queue
 from zoracle.protos import errors
 
@@ -32,14 +34,14 @@ from zoracle.protos import errors
 @pytest.fixture
 def stacks(monkeypatch):
     """A list that grows with every stack of probes, each of which is one probe and outlasts a turn."""
-    done, real = [], planning.Chunk.differences
+    done, real = [], Choice.differences
 
     def slowly(*arguments):
         time.sleep(0.025)
         done.append(None)
         return real(*arguments)
 
-    monkeypatch.setattr(planning.Chunk, "differences", slowly)
+    monkeypatch.setattr(Choice, "differences", slowly)
     monkeypatch.setattr(Hardware, "stack", lambda *_, **__: 1)
     return done
 
@@ -172,24 +174,24 @@ _OUT_OF_MEMORY = [
 @pytest.mark.parametrize(("most_rows", "most_values"), [(12, 40), (12, 5), (4, 9), (1, 1)])
 def test_out_of_memory_shrinks_the_stack_and_then_the_rows(net, net_file, batch, most_rows, most_values, per_row):
     """There is no device to fill here, so the pass is made to fail above a size."""
-    failures, start, differences = itertools.cycle(_OUT_OF_MEMORY), planning.Chunk.__init__, planning.Chunk.differences
+    failures, start, differences = itertools.cycle(_OUT_OF_MEMORY), Chunk.__init__, Choice.differences
 
-    def small_start(chunk, plan, offset, first_row, rows):
-        if rows > most_rows:
+    def small_start(chunk, plan, offset, rows):
+        if rows.stop - rows.start > most_rows:
             raise next(failures)
-        start(chunk, plan, offset, first_row, rows)
+        start(chunk, plan, offset, rows)
 
-    def small_differences(chunk, stack):
+    def small_differences(choice, stack):
         # The first tensor always fits, so that some of the answer has gone out before a failure.
-        if len(chunk.run.output) * sum(group.count for group in stack if group.names != ("6.bias",)) > most_values:
+        if choice._chunk.rows * sum(group.count for group in stack if group.names != ("6.bias",)) > most_values:
             raise next(failures)
-        return differences(chunk, stack)
+        return differences(choice, stack)
 
     coordinates = {"6.bias": range(3), "0.weight": range(11), "0.bias": [], "3.bias": range(6)}
     with served(net_file, tunable="*", precision="float32") as model, pytest.MonkeyPatch.context() as patch:
         losses = model.loss(*batch)
-        patch.setattr(planning.Chunk, "__init__", small_start)
-        patch.setattr(planning.Chunk, "differences", small_differences)
+        patch.setattr(Chunk, "__init__", small_start)
+        patch.setattr(Choice, "differences", small_differences)
         asked = WeightCoordinates({name: torch.tensor(index, dtype=torch.long) for name, index in coordinates.items()})
         inputs = {model.description.inputs[0].name: batch[0]}
         answer = model.ask(Query(inputs, batch[1], want_losses=True, probes=asked, mu=0.1, per_row=per_row))
@@ -202,13 +204,13 @@ def test_out_of_memory_shrinks_the_stack_and_then_the_rows(net, net_file, batch,
 def test_a_query_that_cannot_shrink_enough_is_refunded_and_the_server_lives(net_file, batch):
     with served(net_file, tunable="*", budget=100) as model:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(errors.TooLarge, match="out of memory"):
-            patch.setattr(planning.Chunk, "differences", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+            patch.setattr(Choice, "differences", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
             model.differences(*batch, seeds=range(4))
         assert (model.spent, model.remaining) == (0, 100)
         assert len(model.differences(*batch, seeds=range(4))) == 4
 
 
-def test_odd_shapes_cause_no_compiling_and_leave_few_kernels(tmp_path, monkeypatch):
+def test_odd_shapes_cause_no_compiling_and_leave_few_plans(tmp_path, monkeypatch):
     text = """g (float[N, 1, H, W] x) => (float[N, 3] y) {
         c = Conv(x, k)
         r = Relu(c)
@@ -217,24 +219,24 @@ def test_odd_shapes_cause_no_compiling_and_leave_few_kernels(tmp_path, monkeypat
     }"""
     file = write_graph(tmp_path / "m.onnx", text, {"k": torch.linspace(-1, 1, 27).view(3, 1, 3, 3)})
     compiled = []
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
-    monkeypatch.setattr(kernels, "_MOST_KERNELS", 16)
+    monkeypatch.setattr(Compiler, "request", lambda _, forms: compiled.extend(forms))
+    monkeypatch.setattr(running, "_MOST_PLANS", 16)
     with serve(file, tunable="*", output_kind="logits", path="difference") as server, connect(server.address) as model:
         for size in range(3, 63):
             rows = 1 + size % 7
             model.differences(torch.ones(rows, 1, size, 66 - size), [0] * rows, coordinates={"k": range(size % 27 + 1)})
-        assert not compiled and 0 < len(server.models["m"].difference.kernels._kernels) <= 16
+        assert not compiled and 0 < len(server.models["m"].difference.plans) <= 16
 
 
 def test_queries_in_progress_hold_no_more_passes_than_fit_and_lose_nothing(net, net_file, batch, stacks, monkeypatch):
-    alive, made, start = weakref.WeakSet(), [], planning.Chunk.__init__
+    alive, made, start = weakref.WeakSet(), [], Chunk.__init__
 
     def counted(chunk, *arguments):
         alive.add(chunk)
         made.append(len(alive))
         start(chunk, *arguments)
 
-    monkeypatch.setattr(planning.Chunk, "__init__", counted)
+    monkeypatch.setattr(Chunk, "__init__", counted)
     coordinates = {"0.weight": range(6)}
     with serve(net_file, tunable="*", precision="float32") as server, connect(server.address) as model:
         hidden = server.models["cnn"]

@@ -12,8 +12,9 @@ from torch import nn
 from zoracle.bench.demos import digits
 from zoracle.bench.networks import ResNet
 from zoracle.client import connect, export
-from zoracle.oracle import check, hardware, serve
-from zoracle.oracle.difference import kernels, products
+from zoracle.oracle import check, serve
+from zoracle.oracle.queries import chooser
+from zoracle.oracle.queries.chunk import Way
 
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -107,13 +108,11 @@ def test_network_matches_float64(name, trained, way, device, folder, record_prop
     with serve(file, tunable="*", device=device, **options) as server, connect(server.address) as model:
         assert model.description.independent_rows == (name != "resnet")
         for mu in (5e-3, 0.5) if way == "general" else (1e-4, 5e-3, 0.5):
-            if way.endswith("16"):
-                asked(model, x, y, coordinates, mu)  # the first probes are audited, and answered from float32
             error = relative_error(asked(model, x, y, coordinates, mu), exact(name, trained, folder, mu))
             record_property("error", error)
             assert error < TOLERANCE.get(way, 5e-5 / mu)
         if way.endswith("16"):
-            assert next(iter(server.models.values())).difference.precision.carried[getattr(torch, way)] > 256
+            assert next(iter(server.models.values())).chooser.shares[Way.NARROW] > 0.5
 
 
 def test_little_memory_changes_neither_answers_nor_charge(folder):
@@ -133,30 +132,37 @@ def chain(path, *matrices):
     return write_graph(path, text, {f"w{n}": matrix for n, matrix in enumerate(matrices)})
 
 
+@pytest.fixture
+def audited_at_once(monkeypatch):
+    monkeypatch.setattr(chooser, "_FIRST_CHECK", 0)
+
+
 @pytest.mark.parametrize("scale", [1e-7, 1e9])
-def test_float16_is_scaled_into_its_range(scale, tmp_path):
+def test_float16_is_scaled_into_its_range(scale, tmp_path, audited_at_once):
     w0, w1, w2, x = seeded(lambda: [torch.randn(shape) for shape in ((8, 8), (8, 8), (8, 3), (16, 8))])
     file = chain(tmp_path / "m.onnx", w0 / scale, w1 / 3, w2 / 3)
     with serve(file, tunable="w0", precision="float16") as server, connect(server.address) as model:
         found = asked(model, x * scale, torch.arange(16) % 3, {"w0": range(64)}, 1e-2 / scale)
-        assert server.models["m"].difference.precision.carried[torch.float16] == 48
+        assert server.models["m"].chooser.shares == {Way.NARROW: 1}
     with serve(file, tunable="w0", precision="float32") as server, connect(server.address) as model:
         assert (
             relative_error(found, asked(model, x * scale, torch.arange(16) % 3, {"w0": range(64)}, 1e-2 / scale)) < 5e-3
         )
 
 
-def test_an_overflow_after_the_audit_is_repeated_in_float32(tmp_path):
+def test_an_overflow_after_the_audit_is_repeated_in_float32(tmp_path, audited_at_once):
     w0, w1, w2, x = seeded(lambda: [torch.randn(shape) for shape in ((8, 8), (8, 8), (8, 3), (16, 8))])
     file, y, results = chain(tmp_path / "m.onnx", w0, w1, w2), torch.arange(16) % 3, []
     for precision in ("float32", "float16"):
-        with serve(file, tunable="w0", precision=precision) as server, connect(server.address) as model:
+        with serve(file, tunable="w*", precision=precision) as server, connect(server.address) as model:
             asked(model, x, y, {"w0": range(64)}, 1e-3)
-            results.append(asked(model, x * 1e4, y, {"w0": range(64)}, 1e-3))
+            server.models["m"].chooser.answered.clear()
+            results.append(asked(model.at({"w1": 1e4 * w1}), x, y, {"w0": range(64)}, 1e-3))
+            assert server.models["m"].chooser.shares == {Way.FLOAT32: 1}
     torch.testing.assert_close(*results)
 
 
-def test_a_model_that_16_bits_fail_is_carried_in_float32(tmp_path):
+def test_a_model_that_16_bits_fail_is_carried_in_float32(tmp_path, audited_at_once):
     """Its second layer makes two nearly equal halves, and its third subtracts them."""
     w0, w1, tiny, w2, x = seeded(lambda: [torch.randn(shape) for shape in ((8, 8), (8, 4), (8, 4), (4, 3), (16, 8))])
     file = chain(tmp_path / "m.onnx", w0, torch.cat([w1, w1 + tiny / 300], 1), torch.cat([w2, -w2]) * 30)
@@ -164,12 +170,12 @@ def test_a_model_that_16_bits_fail_is_carried_in_float32(tmp_path):
     for precision in ("float32", "bfloat16"):
         with serve(file, tunable="w0", precision=precision) as server, connect(server.address) as model:
             results.append(asked(model, x, torch.arange(16) % 3, {"w0": range(64)}, 1e-3))
-            assert server.models["m"].difference.precision.carried[torch.bfloat16] == 0
+            assert server.models["m"].chooser.shares == {Way.FLOAT32: 1}
     torch.testing.assert_close(*results)
 
 
 def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
-    _, file, x, y, coordinates = network("mlp", False, folder)
+    _, file, x, y, coordinates = network("resnet", False, folder)
     environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     arguments = file, "--tunable", "*", "--compile", "always", "--precision", "float32", "--device", "cpu"
     with (
@@ -177,32 +183,9 @@ def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
         serve_process(*arguments, env=environment, stderr=log) as (_, address),
         connect(address) as model,
     ):
-        for _ in range(2):  # a kernel's first run is eager
-            assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("mlp", False, folder, 5e-3)) < 1e-3
+        for _ in range(2):
+            assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("resnet", False, folder, 5e-3)) < 1e-3
     assert (tmp_path / "log").read_text().count("running without torch.compile") == 1
-
-
-def test_what_a_gpu_runs_can_be_traced_whole(folder, monkeypatch, caplog):
-    """Float16, folded pixels and stacks of any size, through the compiler's front half."""
-    net, file, x, y, _ = network("resnet", False, folder)
-    monkeypatch.setattr(products, "FOLDING_DEVICES", ("cpu", "cuda"))
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    coordinates = {"convs.0.weight": range(0, 432, 12)}
-    with serve(file, tunable="*", precision="float16", compile="always") as server, connect(server.address) as model:
-        found = asked(model, x, y, coordinates, 5e-3)
-        assert next(iter(server.models.values())).difference.kernels.compiled >= 7
-        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        asked(model, x, y, {"convs.0.weight": range(7)}, 5e-3)
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
-    assert "without torch.compile" not in caplog.text
-    assert relative_error(found, exact_differences(net, x, y, coordinate_moves(net, coordinates, 5e-3)).mean(1)) < 5e-3
-
-
-def test_a_small_job_does_not_wait_for_the_compiler(folder, monkeypatch):
-    _, file, x, y, coordinates = network("resnet", False, folder)
-    monkeypatch.setattr(kernels.Kernel, "compile", lambda _: pytest.fail("compiled"))
-    with serve(file, tunable="*") as server, connect(server.address) as model:
-        assert asked(model, x, y, coordinates, 5e-3).isfinite().all()
 
 
 def test_an_operator_that_torch_lacks_takes_the_general_path(tmp_path):
@@ -244,18 +227,16 @@ def both_paths(folder, nodes, **weights):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "constant", "path"),
+    ("nodes", "constant"),
     [
-        ("m = ReduceMean(h, a) c = Greater(h, m) s = Where(c, h, k) z = Softmax(s)", -1e9, "general"),
-        ("c = Greater(h, k) r = Sqrt(h) z = Where(c, r, k)", 0.0, "general"),
-        ("s = Add(h, k) z = Softmax(s)", -3.4e38, "difference"),
-        ("m = Mul(h, k) e = Exp(m) s = Add(e, k) z = Reciprocal(s)", 100.0, "difference"),
+        ("s = Add(h, k) z = Softmax(s)", -3.4e38),
+        ("m = Mul(h, k) e = Exp(m) s = Add(e, k) z = Reciprocal(s)", 100.0),
     ],
-    ids=["moving mask", "masked NaN", "all masked", "through infinity"],
+    ids=["all masked", "through infinity"],
 )
-def test_masks_and_infinities_give_what_real_passes_give(nodes, constant, path, tmp_path):
+def test_masks_and_infinities_give_what_real_passes_give(nodes, constant, tmp_path):
     about, found, passes = both_paths(tmp_path, nodes, k=torch.tensor(constant), a=torch.tensor([1]))
-    assert about.path == path and relative_error(found, passes) < 1e-4
+    assert about.path == "difference" and relative_error(found, passes) < 1e-4
 
 
 def test_rows_that_only_an_offset_would_mix_count_as_mixed(tmp_path):
@@ -263,14 +244,3 @@ def test_rows_that_only_an_offset_would_mix_count_as_mixed(tmp_path):
         tmp_path, "m = ReduceMean(h, a) z = Mul(m, gate)", gate=torch.zeros(6), a=torch.tensor([0])
     )
     assert not about.independent_rows
-
-
-def test_tf32_is_off_while_computing_and_the_process_gets_its_switches_back():
-    convolutions, products = torch.backends.cudnn.conv, torch.backends.cuda.matmul
-    products.fp32_precision = "tf32"
-    try:
-        with hardware._without_tf32():
-            assert (convolutions.fp32_precision, products.fp32_precision) == ("ieee", "ieee")
-        assert (convolutions.fp32_precision, products.fp32_precision) == ("tf32", "tf32")
-    finally:
-        products.allow_tf32 = False

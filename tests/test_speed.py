@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -9,7 +10,7 @@ from support import relative_error, served
 
 from zoracle.bench import speed
 from zoracle.bench.networks import ResNet
-from zoracle.bench.speed import cells, work
+from zoracle.bench.speed import cells, measuring, timing, work
 from zoracle.bench.speed.models import MODELS
 from zoracle.bench.speed.plain import Loop, Runtime
 
@@ -22,11 +23,11 @@ def test_the_standard_mix_keeps_its_shares_when_thinned():
 
 
 def test_the_cells_cover_every_model_kind_of_work_and_size():
-    assert {cell.model for cell in cells.CELLS} == set(MODELS) and len({c.name for c in cells.CELLS}) == len(
-        cells.CELLS
-    )
+    assert {cell.model for cell in cells.CELLS} == {*MODELS, cells.TRAINED} and len(
+        {c.name for c in cells.CELLS}
+    ) == len(cells.CELLS)
     assert {cell.work for cell in cells.CELLS} == set(cells.Kind.__args__)
-    assert {cell.rows for cell in cells.CELLS} == {1, 16, 128, 1024}
+    assert {cell.rows for cell in cells.CELLS} == {1, 16, 96, 128, 1024}
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,13 @@ def test_the_oracle_and_both_baselines_give_the_same_answers(models):
     file, coordinates = subject.file(net, models / "mlp.onnx"), {"0.weight": torch.arange(9), "4.bias": torch.arange(3)}
     with served(file, tunable="*", device="cpu") as model:
         inputs = work.ByInputs(3, model.description.inputs[0].name)
-        for job in (work.ByCoordinates(coordinates), work.ByDirections(3), inputs, work.Losses(1)):
+        for job in (
+            work.ByCoordinates(coordinates),
+            work.ByDirections(3),
+            work.ByCentralDirections(2),
+            inputs,
+            work.Losses(1),
+        ):
             runtime = Runtime(onnx.load(file), job.moves(Loop(net).weights), torch.device("cpu"))
             for plain in (Loop(subject.network()), runtime):
                 assert relative_error(job.passes(plain, x, y), job.asked(model, x, y).double()) < 0.02
@@ -66,6 +73,16 @@ def test_the_command_times_cells_and_draws_them(zoracle, models, tmp_path):
     assert all(cell["error"] < 2e-2 and cell["loop"] > 0 and cell["runtime"] > 0 for cell in found)
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG") and "exists" in zoracle(*command)[2]
     assert "no cell matches" in zoracle("bench", "speed", "lenet/*")[2]
+
+
+def test_the_trained_cells_take_the_users_file_and_data(zoracle, net_file, batch, tmp_path, monkeypatch):
+    monkeypatch.setattr(measuring, "WARM_SECONDS", 0)
+    monkeypatch.setattr(timing, "_ENOUGH_SECONDS", 0)
+    np.savez(data := tmp_path / "rows.npz", x=batch[0], y=batch[1])
+    assert "--trained" in zoracle("bench", "speed", "trained/*")[2]
+    given = "--trained", net_file, "--data", data, "--probes", 4, "--json"
+    found = json.loads(zoracle("bench", "speed", "trained/c*", *given)[1])["cells"]
+    assert len(found) == 2 and all(cell["error"] < 2e-2 and cell["loop_error"] < 2e-2 for cell in found)
 
 
 @pytest.mark.full

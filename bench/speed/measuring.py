@@ -19,7 +19,7 @@ from ...client import DataOptions, RemoteModel, connect
 from ...client.data import Data, labelled_rows
 from ...client.estimating.shares import root_counts
 from ...oracle import serve
-from ...oracle.difference import compiler
+from ...oracle.difference.compiler import compiler
 from ...oracle.hardware import Hardware
 from ...oracle.model import Model
 from ...oracle.queries.chunk import Way

@@ -14,7 +14,7 @@ import torch
 
 from ...core.devices import chosen_device
 from ...core.progress import Reporter, Watcher
-from ...oracle.difference import compiler
+from ...oracle.difference.compiler import compiler
 from .cells import STANDARD_MIX, chosen
 from .measuring import Trained, measure
 from .timing import Timed

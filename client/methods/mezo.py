@@ -1,6 +1,6 @@
 """Tuning a large model by seeded steps, so that neither the traffic nor the client's memory grows with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -74,7 +74,7 @@ class _MeZO:
         setting, mu = self._setting, self.mu
         probes = WeightDirections(step_seeds(setting.seed, step, self._count), {}, self._method.rank, setting.seed)
         query = Query(batch.inputs, batch.targets, setting.loss, want_losses=True, probes=probes, mu=mu, central=True)
-        answer = self.view(model).ask(query)
+        answer = self.view(model).ask(replace(query, curvature=True))
         assert answer.differences is not None and answer.losses is not None
         if not answer.differences.isfinite().all():
             raise NotFinite("the loss is no longer finite; the step size may be too large")

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
@@ -94,11 +94,8 @@ def row_losses(model: RemoteModel, batch: Batch, loss: str) -> torch.Tensor:
     return losses
 
 
-def _asked(
-    model: RemoteModel, batch: Batch, loss: str, probes: WeightProbes, mu: float, central: bool, per_row: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    query = Query(batch.inputs, batch.targets, loss, want_losses=True)
-    answer = model.ask(replace(query, probes=probes, mu=mu, central=central, per_row=per_row))
+def _asked(model: RemoteModel, batch: Batch, loss: str, **probing: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    answer = model.ask(Query(batch.inputs, batch.targets, loss, want_losses=True, **probing))
     assert answer.losses is not None and answer.differences is not None
     return answer.losses, answer.differences
 
@@ -108,7 +105,8 @@ def weight_gauge(model: RemoteModel, loss: str, batches: Batches) -> Gauge:
 
     def gauge(batch: int, seeds: Sequence[int], mu: float, shift: int | None = None) -> tuple[float, torch.Tensor]:
         view = model if shift is None else model.at(Offset(model.offset.dense).stepped([shift], [mu]))
-        losses, sides = _asked(view, batches(batch), loss, WeightDirections(seeds, {}), mu, True, False)
+        probes = WeightDirections(seeds, {})
+        losses, sides = _asked(view, batches(batch), loss, probes=probes, mu=mu, central=True, curvature=True)
         return float(losses.mean()), sides[..., 0]
 
     return gauge
@@ -129,7 +127,7 @@ class Weights:
     def differences(
         self, model: RemoteModel, batch: Batch, probes: WeightProbes, mu: float, central: bool, per_row: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return _asked(self.view(model), batch, self._loss, probes, mu, central, per_row)
+        return _asked(self.view(model), batch, self._loss, probes=probes, mu=mu, central=central, per_row=per_row)
 
     def confine(self) -> None:
         if (limit := self._about.limits.offset * (1 - 1e-6)) < math.inf:  # float32 must not round past it

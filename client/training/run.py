@@ -32,6 +32,10 @@ _STOPS: dict[type[BaseException], Status] = {
     Unreachable: "server lost",
     ZoracleError: "failed",
 }
+# Calibration reads noise and curvature from small gaps between differences. A step's gradient comes from one batch and
+# a few probes, and so is far less exact than this to begin with.
+_SET_UP_TOLERANCE, _STEP_TOLERANCE = 1e-3, 0.05
+
 _Measured = tuple[RemoteModel, float | NotFinite | None]
 
 
@@ -148,7 +152,7 @@ class Run:
             yield self._plan(budget)
         if not self._ready:
             assert record.before is not None
-            self.learner.set_up(model := account.open("set-up"), record.before)
+            self.learner.set_up(model := account.open("set-up").within(_SET_UP_TOLERANCE), record.before)
             with uninterrupted():
                 account.close(model)
                 self._ready = True
@@ -156,7 +160,7 @@ class Run:
         plan, first = self._plan(budget), record.steps
 
         def measure(step: int, batch: Any) -> _Measured:
-            model = account.open(f"step {step}")
+            model = account.open(f"step {step}").within(_STEP_TOLERANCE)
             return model, finite(lambda: self.learner.measure(model, batch, step))
 
         def update(step: int, measured: _Measured) -> None:

@@ -52,6 +52,8 @@ class Compiler:
 
     def prepare(self) -> None:
         """Import what loading a kernel needs. Done beside a query, that would hold it up for a second or two."""
+        # It warns on import wherever a CUDA toolkit is installed without a GPU, which is no concern of a kernel's.
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         for module in compiling.LOADING_IMPORTS:
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)

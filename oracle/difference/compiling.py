@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 Kernel = Callable[..., list[Tensor]]
 
 DONE = "done"
-LOADING_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.async_compile")
+LOADING_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "torch.utils.cpp_extension")
 
 _OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",

@@ -21,7 +21,7 @@ from .route import Routes, Segment
 from .rules import SATURATING, rule_for
 from .running import Plans, Runner
 from .simplifying import fusable_together, one_token, pooled_first
-from .walking import Party, on_device, starts, walk
+from .walking import Party, starts, walk
 
 # A stack of coordinates starts as one, and goes through its wide layers in about so many parties.
 _ROUNDS = 8
@@ -119,11 +119,11 @@ class DifferencePass:
             leaving = self._runner.run(party.way[0], entering, party.index, shared, inexact)
             if inexact:
                 marks = torch.where(torch.stack(inexact).any(0), torch.nan, 0.0)
-                spoilt.index_add_(0, on_device(party.places, engine.device), marks)
-            for d, _ in leaving if peaks is not None else ():
+                spoilt.index_add_(0, party.places_on(engine.device), marks)
+            for d, _ in leaving:
                 if peaks is not None and d.is_floating_point():
                     own = d[..., None].abs().amax(list(range(1, d.ndim + 1))).nan_to_num(0, 0)
-                    peaks.scatter_reduce_(0, on_device(party.places, engine.device), own.float(), "amax")
+                    peaks.scatter_reduce_(0, party.places_on(engine.device), own.float(), "amax")
             return leaving
 
         parties = starts(stack, self._values, math.copysign(scale, mu), engine.routes.starting_at)

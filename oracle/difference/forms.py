@@ -42,9 +42,12 @@ class Form(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        steps, entering, bases, *rest = _as_tuples(json.loads(text))
-        operands = (tuple(Operand(*operand) for operand in some) for some in (entering, bases))
-        return cls(tuple(Step(*step) for step in steps), *operands, *rest)  # type: ignore[call-arg]
+        form = cls(*_as_tuples(json.loads(text)))
+        return form._replace(
+            steps=tuple(Step(*step) for step in form.steps),
+            entering=tuple(Operand(*operand) for operand in form.entering),
+            bases=tuple(Operand(*operand) for operand in form.bases),
+        )
 
 
 def _as_tuples(value: Any) -> Any:

@@ -3,16 +3,18 @@
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 import torch
 
 from ..loading.graph import ONNX_DTYPES, name_of, to_torch
-from ..loading.survey import Survey
 from .lowering import LOWERINGS
 from .operators import OPERATORS, SETTINGS
 from .windows import channels_last
+
+if TYPE_CHECKING:
+    from ..loading.survey import Survey
 
 Attrs = tuple[tuple[str, Any], ...]
 _MOST_SHAPES = 64
@@ -82,7 +84,7 @@ def setting(value: torch.Tensor) -> Any:
     return tuple(value.flatten().tolist()) if value.ndim else value.item()
 
 
-def translate(model: ir.Model, tunable: Collection[str], survey: Survey, device: torch.device) -> Program:
+def translate(model: ir.Model, tunable: Collection[str], survey: "Survey", device: torch.device) -> Program:
     builder = _Builder(model.opset_imports.get("", 1), survey, device)
     for name, value in model.graph.initializers.items():
         builder.constants[name] = to_torch(value.const_value).to(device)
@@ -111,7 +113,7 @@ def translate(model: ir.Model, tunable: Collection[str], survey: Survey, device:
 class _Builder:
     """Collects nodes, and works out at once those that depend on no input and no tunable tensor."""
 
-    def __init__(self, opset: int, survey: Survey, device: torch.device) -> None:
+    def __init__(self, opset: int, survey: "Survey", device: torch.device) -> None:
         self.opset = opset
         self.nodes: list[Node] = []
         self.constants: dict[str, torch.Tensor] = {}

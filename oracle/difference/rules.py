@@ -10,7 +10,7 @@ import torch
 from . import formulas, generic, products
 from .change import Change, Reads, Site, as_float32, pinned_shape, widened
 from .operators import LOOKUPS, OPERATORS, bounds, reduced_axes
-from .windows import windows
+from .windows import pool_windows
 
 Tensor = torch.Tensor
 # (site, base operands, their changes or None) -> the output's change
@@ -102,7 +102,8 @@ def activation(formula: Callable[..., Tensor], mixed: Callable[[Site], Collectio
     def of_site(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
         return formula(xs[0], site.own(ds), site.mu, **site.attrs)
 
-    return across(mixed, of_site, fresh=True, fusion={_no_axes: "place", _own_axis: "axis"}.get(mixed))
+    fusion = "place" if mixed is _no_axes else "axis" if mixed is _own_axis else None
+    return across(mixed, of_site, fresh=True, fusion=fusion)
 
 
 def _own_axis(site: Site) -> Collection[int]:
@@ -175,7 +176,7 @@ def _minimum(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
 
 
 def _max_pool(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:
-    return formulas.max_pool(xs[0], ds[0], site.mu, windows(xs[0].shape[2:], site.attrs["kernel_shape"], site.attrs))
+    return formulas.max_pool(xs[0], ds[0], site.mu, pool_windows(xs[0], site.attrs))
 
 
 def _reduce_max(site: Site, xs: Sequence[Tensor], ds: Sequence[Any]) -> Tensor:

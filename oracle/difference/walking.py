@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...core.devices import to_device
 from ..engine import Group, Stack, evenly
 from .change import Change, Index, as_float32, memory_order, widened_stack
 from .route import Segment
@@ -26,14 +27,12 @@ class Party:
     changes: Mapping[str, Change]
     index: Index
 
+    def places_on(self, device: torch.device) -> Tensor:
+        return to_device(torch.tensor(self.places), device)
+
 
 # The changes that leave a party's next segment, from those that enter it.
 Step = Callable[[Party, Sequence[Change]], list[Change]]
-
-
-def on_device(numbers: Sequence[int] | Tensor, device: torch.device) -> Tensor:
-    """Indices on a device. A plain copy would wait until the device had done all its work."""
-    return torch.as_tensor(numbers).to(device, non_blocking=True)
 
 
 def starts(
@@ -52,7 +51,7 @@ def _start(group: Group, values: Mapping[str, Tensor], size: float) -> tuple[dic
         vectors = {name: group.vectors(name, values[name]) for name in group.names}
         return {name: Change(d if size == 1 else d * size) for name, d in vectors.items()}, {}
     (name,) = group.names
-    shape, flat = values[name].shape, on_device(flat, values[name].device)[:, None]
+    shape, flat = values[name].shape, to_device(flat, values[name].device)[:, None]
     index = {axis: flat // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape) if length > 1}
     pins = tuple((axis - len(shape), axis) for axis in index)
     return {name: Change(values[name].new_full((len(flat), *[1] * len(shape)), size), pins)}, index
@@ -76,7 +75,7 @@ def walk(parties: Sequence[Party], step: Step, most: Callable[[Segment], int], o
                     ready.append(_joined(waiting.pop(key)))
         elif output in party.changes:
             d = widened_stack(party.changes[output], like, party.index, torch.float32)
-            result.index_copy_(0, on_device(party.places, like.device), as_float32(d))
+            result.index_copy_(0, party.places_on(like.device), as_float32(d))
 
     for party in parties:
         arrive(party)

@@ -40,8 +40,8 @@ class Windows(NamedTuple):
         return [x[(slice(None),) * (x.ndim - len(along)) + slices] for slices in itertools.product(*along)]
 
 
-def windows(sizes: Sequence[int], kernel: Sequence[int], attrs: Mapping[str, Any]) -> Windows:
-    """Resolve the ONNX attributes of a Conv or a pool, for an input with these spatial sizes."""
+def windows(sizes: Sequence[int], kernel: Sequence[int], attrs: Mapping[str, Any], *, pool: bool = False) -> Windows:
+    """Resolve the ONNX attributes of a Conv or a `pool`, for an input with these spatial sizes."""
     rank = len(sizes)
     strides, dilations = attrs.get("strides", (1,) * rank), attrs.get("dilations", (1,) * rank)
     mode = attrs.get("auto_pad", "NOTSET")
@@ -51,8 +51,10 @@ def windows(sizes: Sequence[int], kernel: Sequence[int], attrs: Mapping[str, Any
         stride, span = strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
         before, after = pads[axis], pads[rank + axis]
         if mode.startswith("SAME"):
-            total = max(0, (math.ceil(size / stride) - 1) * stride + span - size)
-            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            # ONNX Runtime pads a pool as if it had no dilation, and crops where its stride exceeds its kernel.
+            covered = (math.ceil(size / stride) - 1) * stride - size
+            total = covered + kernel[axis] if pool else max(0, covered + span)
+            before = math.trunc((total + (mode == "SAME_LOWER")) / 2)
             after = total - before
         room = size + before + after - span
         count = room // stride + 1
@@ -87,12 +89,16 @@ def convolve_transposed(x: torch.Tensor, weight: torch.Tensor, **attrs: Any) -> 
     return F.pad(whole, ends) if any(ends) else whole
 
 
+def pool_windows(x: torch.Tensor, attrs: Mapping[str, Any]) -> Windows:
+    return windows(x.shape[2:], attrs["kernel_shape"], attrs, pool=True)
+
+
 def max_pool(x: torch.Tensor, **attrs: Any) -> torch.Tensor:
-    return greatest(windows(x.shape[2:], attrs["kernel_shape"], attrs).taps(x, -math.inf))
+    return greatest(pool_windows(x, attrs).taps(x, -math.inf))
 
 
 def average_pool(x: torch.Tensor, **attrs: Any) -> torch.Tensor:
-    geometry = windows(x.shape[2:], attrs["kernel_shape"], attrs)
+    geometry = pool_windows(x, attrs)
     counted, rest = torch.ones(x.shape[2:], dtype=x.dtype, device=x.device), geometry
     if attrs.get("count_include_pad", 0):
         none = (0,) * counted.ndim

@@ -34,7 +34,7 @@ class Survey:
 
     def growth(self, inputs: Mapping[str, torch.Tensor]) -> float:
         """How many times larger these rows are than those surveyed, where inputs have free dimensions."""
-        return max(x[0].numel() * self.rows / self.size(name) for name, x in inputs.items())
+        return max(math.prod(x.shape[1:]) * self.rows / self.size(name) for name, x in inputs.items())
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.values[name].shape if name in self.values else ()

@@ -14,6 +14,7 @@ from ...core.query import Query
 from ...core.signs import signs
 from ...core.trial import agree
 from ..engine import Group
+from ..hardware import is_out_of_memory
 from .chunk import Chunk, Part, Way
 
 # An audit of 16 bits runs so many probes, and a verdict needs as many differences.
@@ -73,6 +74,10 @@ class NarrowAudits:
     def far_slower(self) -> bool:
         # The first run of a product also sets it up.
         return len(self.slowness) > 1 and min(self.slowness) > _FAR_SLOWER
+
+    @property
+    def may_be_far_slower(self) -> bool:
+        return len(self.slowness) == 1 and self.slowness[0] > _FAR_SLOWER
 
     def audit(self, chunk: Chunk, groups: Sequence[Group], dtype: torch.dtype, *, afresh: bool) -> None:
         """Run some evenly spaced probes both ways. `afresh` lets older evidence fade."""
@@ -159,9 +164,9 @@ def engines_agree(chunk: Chunk) -> bool:
     expected = few.output(Way.PLAIN).cpu()
     try:
         return agree(few.output(Way.FLOAT32).cpu(), expected, 1e-3)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         return False
 
 

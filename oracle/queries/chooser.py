@@ -17,7 +17,9 @@ import torch
 
 from ...core.probes import WeightCoordinates, WeightDirections
 from ...core.query import Answer
-from ..difference import DifferencePass, Kernels, compiler
+from ..difference.compiler import compiler
+from ..difference.engine import DifferencePass
+from ..difference.kernels import Kernels
 from ..engine import Group, Stack
 from . import audits
 from .chunk import Chunk, Found, Part, Way
@@ -34,6 +36,7 @@ _FIRST_CHECK = 12
 _RECURRENCE = 100
 _TRIES = 2
 _MOST_RECORDS = 1024
+_ALL_IN_FLOAT32 = audits.Verdict({})
 
 
 @dataclass
@@ -98,7 +101,8 @@ def _kind(chunk: Chunk) -> Hashable:
     """Queries of one kind have about the same errors and speeds. No caller's queries vouch for another's."""
     query, probes = chunk.plan.query, chunk.plan.query.probes
     assert probes is not None
-    step, moved = query.mu, getattr(probes, "input", None)
+    step = query.mu
+    moved: Hashable = getattr(probes, "input", None)
     if isinstance(probes, WeightDirections):
         step, moved = step * max(probes.scales.values(), default=1), (*probes.scales, probes.rank)
     floats = [x for x in chunk.inputs.values() if x.is_floating_point()]
@@ -220,9 +224,9 @@ class Choice:
     def _known_verdict(self) -> audits.Verdict | None:
         narrow = self._record.narrow
         if self._chooser.narrow == torch.float32 or (narrow.far_slower and not self._chooser.fixed):
-            return audits.Verdict({})
+            return _ALL_IN_FLOAT32
         if self._chunk.has_pass(Way.FLOAT32) and self._is_fragile():
-            return audits.Verdict({})
+            return _ALL_IN_FLOAT32
         self._verdict = self._verdict or narrow.verdict(self._groups, _NARROW_MARGIN * self._tolerance)
         return self._verdict
 
@@ -231,19 +235,18 @@ class Choice:
         return isinstance(run, DifferencePass) and run.fragile
 
     def _narrow_verdict(self) -> audits.Verdict | None:
-        """After an audit, if one is due."""
+        """After an audit, if one is due. None: it is too soon to say."""
+        if self._chooser.narrow == torch.float32 or self._is_fragile():
+            return _ALL_IN_FLOAT32
         record, verdict = self._record, self._known_verdict()
-        size = min(len(self._query.probes or ()), audits.AUDITED) * self._chunk.rows
-        # A chunk of few probes has no others to show.
-        may_repeat = not self._audited or len(self._query.probes or ()) > audits.AUDITED
-        is_wanted = (verdict is None or verdict.close) and self._affords(record.narrow.evaluations + size)
-        if (
-            self._chooser.narrow == torch.float32
-            or not may_repeat
-            or not (is_wanted or record.narrow_due <= record.seconds)
-        ):
-            return verdict if verdict is None or not self._is_fragile() else audits.Verdict({})
-        if not self._is_fragile():
+        probes = len(self._query.probes or ())
+        is_open = verdict is None or verdict.close or record.narrow.may_be_far_slower
+        is_wanted = is_open and self._affords(
+            record.narrow.evaluations + min(probes, audits.AUDITED) * self._chunk.rows
+        )
+        # A second audit of so few probes would only repeat the first.
+        is_new = not self._audited or probes > audits.AUDITED
+        if is_new and (is_wanted or record.narrow_due <= record.seconds):
             began = time.perf_counter()
             with self._kernels.uncounted():
                 record.narrow.audit(self._chunk, self._groups, self._chooser.narrow, afresh=not is_wanted)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ...core import losses
+from ...core.devices import to_device
 from ...core.query import Answer
-from ..difference import DifferencePass
+from ..difference.engine import DifferencePass
 from ..engine import Pass, Stack, Tensors, stacks
 from ..mounting import FrontedPass
 
@@ -121,7 +122,9 @@ class Chunk:
         if (fixed := model.prepared.trial.fixed_rows) and fixed > self.rows:
             # A short chunk is filled up with its last row, whose extra answers are dropped.
             inputs = {name: x[torch.arange(fixed).clamp(max=self.rows - 1)] for name, x in inputs.items()}
-        inputs, offset = ({name: x.to(engine.device) for name, x in some.items()} for some in (inputs, self.offset))
+        inputs, offset = (
+            {name: to_device(x, engine.device) for name, x in some.items()} for some in (inputs, self.offset)
+        )
         if plan.probes_front_ends:
             return FrontedPass(model.general, plan.mount, inputs, offset)
         if way is Way.FLOAT64 and model.difference is not None:
@@ -133,7 +136,7 @@ class Chunk:
         if _pass_of(way) not in self._losses:
             assert self._targets is not None
             model, output = self.plan.model, self.output(way)
-            targets = self._targets.to(output.device, non_blocking=True)
+            targets = to_device(self._targets, output.device)
             loss = functools.partial(model.losses[self.plan.query.loss], model.prepared.head, targets=targets)
             self._losses[_pass_of(way)] = loss, loss(output)
         return self._losses[_pass_of(way)]

@@ -14,7 +14,7 @@ from ...protos.errors import TooLarge
 from ..engine import Group, Tensors, stacks
 from ..hardware import is_out_of_memory
 from .chooser import Choice
-from .chunk import Chunk
+from .chunk import Chunk, Way
 from .plan import Plan
 
 
@@ -34,7 +34,8 @@ class _Answering:
 
     def __init__(self, plan: Plan, offset: Tensors) -> None:
         self._plan, self._query, self._offset = plan, plan.query, offset
-        self._sums = None if plan.query.per_row else torch.zeros(plan.query.differences_shape, dtype=torch.float64)
+        is_summed = plan.query.probes is not None and not plan.query.per_row
+        self._sums = torch.zeros(plan.query.differences_shape, dtype=torch.float64) if is_summed else None
         self._most_rows, self._most_probes = plan.chunk, sys.maxsize
 
     def blocks(self) -> Iterator[Answer]:
@@ -69,10 +70,13 @@ class _Answering:
         """Keeps `rest` up to date, for it to be taken up again after an error."""
         rest.stack = 0
         plan, held = self._plan, self._plan.model.held
+        rows = slice(rest.first_row, rest.first_row + rest.rows)
+        if self._query.probes is None:
+            yield Chunk(plan, self._offset, rows).unprobed(Way.PLAIN)
+            return
         size = rest.rows * plan.kept_bytes_a_row + sum(delta.nbytes for delta in self._offset.values())
 
         def started() -> Choice:
-            rows = slice(rest.first_row, rest.first_row + rest.rows)
             return plan.model.chooser.choice(Chunk(plan, self._offset, rows))
 
         def choice() -> Choice:

@@ -8,7 +8,7 @@ from ...core.offset import with_scales
 from ...core.probes import InputProbes, Probes, WeightDirections
 from ...core.query import Query
 from ...protos.errors import TooLarge, WrongShape
-from ..difference import DifferenceEngine
+from ..difference.engine import DifferenceEngine
 from ..engine import Group, evenly, groups
 from ..general import GeneralEngine
 from ..model import Model

@@ -80,6 +80,13 @@ JUMPS = {
         "m = ReduceMean(h, across) c = Greater(h, m) s = Where(c, h, low) p = Softmax(s) z = Add(p, h)",
         lambda h: h.where(h > h.mean(1, keepdim=True), -1e9).softmax(1) + h,
     ),
+    "a clamp to the width": (
+        "s = Shape(h) w1 = Gather(s, across) n = Cast<to = 1>(w1) d = Div(h, n) r = Relu(d) q = Sqrt(r) "
+        "m = Neg(n) z = Clip(q, m, n)",
+        lambda h: (h / 3).relu().sqrt().clamp(-3, 3),
+    ),
+    "the largest along no axis": ("z = ReduceMax<noop_with_empty_axes = 1>(h)", lambda h: h),
+    "an empty slice": ("e = Slice(h, across, across, across) s = Sigmoid(e) z = Concat<axis = 1>(h, s)", lambda h: h),
     "masked NaN": ("c = Greater(h, zero) r = Sqrt(h) z = Where(c, r, zero)", lambda h: h.sqrt().where(h > 0, 0)),
 }
 

@@ -70,8 +70,10 @@ def measure(
     hardware = Hardware.choose(options.get("device") or "auto", None)
     for name, some in itertools.groupby(cells, lambda cell: cell.model):
         own = trained if name == TRAINED else None
-        net = None if own else MODELS[name].network()
-        file = own.file if own else MODELS[name].file(net, folder / f"{name}.onnx")
+        if own:
+            net, file = None, own.file
+        else:
+            file = MODELS[name].file(net := MODELS[name].network(), folder / f"{name}.onnx")
         settings = {"tunable": () if not own and MODELS[name].int8 else "*"}
         settings |= {key: value for key, value in options.items() if value is not None}
         with serve(file, **settings) as server, connect(server.address) as model:
@@ -184,7 +186,8 @@ class _Served:
         if cell.work == "inputs":
             return ByInputs(cell.passes, self.model.description.inputs[0].name)
         kinds: dict[str, Callable[[int], Work]] = {"directions": ByDirections, "central": ByCentralDirections}
-        return (kinds | {"losses": Losses, "votes": Votes})[cell.work](cell.passes)
+        kinds |= {"losses": Losses, "votes": Votes}
+        return kinds[cell.work](cell.passes)
 
     def _loop(self, dtype: torch.dtype) -> Plain:
         if self.net is not None:

@@ -30,7 +30,7 @@ class Base:
 def last_uses(program: Program, keep: Collection[str]) -> dict[Node, list[str]]:
     """For each node, the computed values that nothing needs once it has run."""
     computed = {node.output for node in program.nodes} - {*keep, program.output}
-    last = {name: node for node in program.nodes for name in node.inputs if name in computed}
+    last = {name: node for node in program.nodes for name in node.uses if name in computed}
     done: dict[Node, list[str]] = {}
     for name, node in last.items():
         done.setdefault(node, []).append(name)
@@ -45,8 +45,8 @@ def run(
     watched: Collection[Node] = (),
     dtype: torch.dtype = torch.float32,
 ) -> Base:
-    """Run the program, whose floats are of `dtype`. The `watched` nodes may turn out to be steep."""
-    known, attrs = program.known_for(tuple(inputs[name].shape for name in program.inputs))
+    """Run the program, and compute its floats in `dtype`. The `watched` nodes may turn out to be steep."""
+    known, attrs = program.known_for((dtype, *(inputs[name].shape for name in program.inputs)))
     values = {**program.constants, **inputs, **known}
     values |= {name: values[name] + delta for name, delta in offset.items()}
     nothing = torch.zeros((), dtype=dtype, device=next(iter(inputs.values())).device)
@@ -56,14 +56,13 @@ def run(
         if node not in attrs:
             attrs[node] = (*node.attrs, *((key, setting(values[name])) for key, name in node.late))
         if node.output not in known:
-            operands, settings = [values[name] for name in node.inputs], dict(attrs[node])
+            operands, settings = [_as(dtype, values[name]) for name in node.inputs], dict(attrs[node])
             if node.op in LOOKUPS:
                 bad_indices[node] = out_of_range(node.op, operands, settings)
-            if node in watched:
+            if node in watched and all(x.numel() for x in operands):
                 ends = torch.stack([end for x in operands for end in (x.amax(), -x.amin())])
                 large[node] = ~(ends.amax() <= _STEEP_FROM)
-            result = OPERATORS[node.op](*operands, **settings)
-            values[node.output] = result = result.to(dtype) if result.dtype == torch.float32 else result
+            values[node.output] = result = _as(dtype, OPERATORS[node.op](*operands, **settings))
             if node.output in program.from_shapes and result.numel() <= _SMALL and node not in bad_indices:
                 known[node.output] = result
         for name in done.get(node, ()):
@@ -76,6 +75,10 @@ def run(
             raise IndexError(f"an index of a {node.op} is out of range")
     steep = _raised({node: torch.stack([_is_steep(values[name]) for name in node.inputs]).any() for node in raised})
     return Base(values, attrs, frozenset(steep))
+
+
+def _as(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
+    return x.to(dtype) if x.dtype == torch.float32 != dtype else x
 
 
 def _raised(flags: Mapping[Node, torch.Tensor]) -> list[Node]:

@@ -143,6 +143,8 @@ def _shape(name: str, base: Base) -> Shape:
 
 def _span(node: Node, rule: Rule, moving: Sequence[bool], base: Base) -> Span | None:
     attrs, first = dict(base.attrs[node]), _shape(node.inputs[0], base)
+    if not all(base.values[name].numel() for name in node.inputs):
+        return None
     if rule.fusion == "place":
         uses = zip(node.inputs, moving, rule.reads(moving), strict=True)
         used = [name for name, moves, read in uses if moves or read or not base.values[name].is_floating_point()]

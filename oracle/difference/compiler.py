@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 # The child takes seconds to start, and some hundreds of megabytes to keep.
 _IDLE_SECONDS = 30
 _MOST_KERNELS = 512
+# If so many forms fail before any is compiled, the fault is not theirs.
+_MOST_FAILURES = 3
 
 
 class Compiler:
@@ -43,6 +45,7 @@ class Compiler:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._child: subprocess.Popen[str] | None = None
+        self._failures = 0
         self._stopped = False
         atexit.register(self.close)
 
@@ -108,8 +111,8 @@ class Compiler:
             except Exception as error:
                 if not self._stopped:
                     log.warning("running without torch.compile, which failed: %s", first_line(error))
-                # If nothing has compiled yet, there is probably no C++ compiler.
-                self._stopped |= not self.kernels
+                self._failures += 1
+                self._stopped |= not self.kernels and (self._failures >= _MOST_FAILURES or _is_hopeless(error))
             with self._changed:
                 self._queue.popleft()
                 self._changed.notify_all()
@@ -156,6 +159,11 @@ class Compiler:
 @functools.cache
 def compiler() -> Compiler:
     return Compiler()
+
+
+def _is_hopeless(error: Exception) -> bool:
+    """Whether there is no place for kernels, or no C++ compiler."""
+    return isinstance(error, OSError) or "C++ compiler" in str(error)
 
 
 def _folder() -> Path:

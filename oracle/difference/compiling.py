@@ -35,8 +35,11 @@ _OPTIONS = {
     "use_joint_graph_passes": False,
     "use_post_grad_passes": False,
 }
-# Sizes that differ from one another, so that the compiler takes no two axes to be equal. The last is in packs.
-_PROBES, _SIZES, _PACKS = 6, (131, 37, 3, 2, 7, 11, 13), 5
+# Sizes that differ from one another, so that the compiler takes no two axes to be equal. Between the probes and the
+# lanes come as many as the form has, for about a million values in all.
+_PROBES, _PACKS = 6, 5
+_LINES = ((), (1031,), (37, 29), (3, 17, 19), (2, 3, 11, 13))
+MOST_AXES = len(_LINES) + 1
 
 
 def main() -> None:
@@ -58,7 +61,7 @@ def save(form: Form, file: Path) -> None:
         return evaluate(form, form.steps, mu, tensors)
 
     rank = len(form.entering[0].axes)
-    sizes = [_PROBES, *reversed(_SIZES[: max(0, rank - 2)]), _PACKS * PACK if form.packed else 149][:rank]
+    sizes = [_PROBES, *_LINES[max(0, rank - 2)], _PACKS * PACK if form.packed else 149][:rank]
     example = _example(form, sizes)
     for x in example[1:] if form.packed else ():
         torch._dynamo.mark_static(x, x.ndim - 1)

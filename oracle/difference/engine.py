@@ -121,7 +121,7 @@ class DifferencePass:
                 marks = torch.where(torch.stack(inexact).any(0), torch.nan, 0.0)
                 spoilt.index_add_(0, party.places_on(engine.device), marks)
             for d, _ in leaving:
-                if peaks is not None and d.is_floating_point():
+                if peaks is not None and d.is_floating_point() and d.numel():
                     own = d[..., None].abs().amax(list(range(1, d.ndim + 1))).nan_to_num(0, 0)
                     peaks.scatter_reduce_(0, party.places_on(engine.device), own.float(), "amax")
             return leaving

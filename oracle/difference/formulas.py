@@ -49,6 +49,8 @@ def max_pool(x: Tensor, d: Tensor, mu: Tensor, geometry: Windows) -> Tensor:
 
 
 def reduce_max(x: Tensor, d: Tensor, mu: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    if not axes:  # which torch would take for all of them
+        return d
     return ((x - x.amax(list(axes), True)) * (1 / mu) + d).amax(list(axes), keep)
 
 

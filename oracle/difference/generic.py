@@ -90,7 +90,7 @@ def _change(site: Site, before: Tensor, after: Tensor) -> Tensor:
 
 def _slack(x: Tensor, d: Tensor | None, mu: Tensor, times: int = 1) -> Tensor | None:
     """How far each rebuilt value may be off. The change of one may be what is left of others like it."""
-    if d is None or not d.is_floating_point():
+    if d is None or not d.is_floating_point() or not d.numel():
         return None
     step = (mu * d).abs().nan_to_num(0, 0)
     return (d != 0) * (x.abs().nan_to_num(0, 0) + step.amax(-1, keepdim=True)) * (times * _ROUNDING)

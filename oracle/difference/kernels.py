@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from .compiler import compiler
+from .compiling import MOST_AXES
 from .forms import Form, evaluate
 from .layout import Layout
 
@@ -41,15 +42,15 @@ class Kernels:
     def run(self, layout: Layout, mu: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
         form, values = layout.form, len(tensors[0]) * layout.values_per_probe
         # On a CPU, a kernel's threads take longer to meet than the eager rules take over so few values.
-        if self._compile == "auto" and mu.is_cpu and values < _LEAST_VALUES:
+        is_small = self._compile == "auto" and mu.is_cpu and values < _LEAST_VALUES
+        if is_small or self._compile == "never" or values >= _MOST_VALUES or len(form.entering[0].axes) > MOST_AXES:
             return evaluate(form, layout.steps, mu, tensors)
         if self._compile == "always":
             compiler().wait_for(form)
-        elif self._compile == "auto" and self._counting:
+        elif self._counting:
             self._work[form] += len(form.steps) * (values + _CALL_VALUES[mu.device.type])
             self._is_large |= values >= _LARGE
-        kernel = None if self._compile == "never" else compiler().kernels.get(form)
-        if kernel is None or values >= _MOST_VALUES:
+        if (kernel := compiler().kernels.get(form)) is None:
             return evaluate(form, layout.steps, mu, tensors)
         self.compiled_runs += 1
         return kernel(mu, *tensors)

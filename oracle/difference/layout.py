@@ -59,7 +59,7 @@ class Layout:
 
         means_lines = self._span.fusion == "mean" and along == [False] * (len(along) - 2) + [True, False]
         may_fold = len(sizes) > 1 and (means_lines or not any(along)) and all(own[-1] >= own[-2] for own in has)
-        fold = _fold(*sizes[-2:], PACK if means_lines else _LEAST_LANES) if may_fold else 1
+        fold = _fold(sizes[-2], sizes[-1], PACK if means_lines else _LEAST_LANES) if may_fold else 1
         if fold > 1:
             sizes[-2:] = sizes[-2] // fold, sizes[-1] * fold
         repeats = [fold if fold > 1 and own[-1] and not own[-2] else 1 for own in has]

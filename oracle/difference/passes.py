@@ -1,7 +1,5 @@
 """Plain passes in float64: the slow way, for the probes that no rule can answer exactly."""
 
-import dataclasses
-
 import torch
 
 from ..engine import Group, Stack, Tensors
@@ -10,13 +8,14 @@ from .program import Program
 
 
 class Float64Pass:
-    """Each probe is one whole pass, so ties and zeros fall exactly as they do in the model."""
+    """Each probe is one whole pass, so ties and zeros fall exactly as they do in the model.
+
+    Weights are widened as each node needs them, so no second copy of them is kept.
+    """
 
     def __init__(self, program: Program, inputs: Tensors, offset: Tensors) -> None:
-        given = {name: _wide(x) for name, x in (*program.constants.items(), *inputs.items())}
-        given |= {name: given[name] + delta for name, delta in offset.items()}
-        self._program = dataclasses.replace(program, constants={})
-        self._given, self._done = given, base.last_uses(program, ())
+        self._program, self._inputs, self._offset = program, inputs, offset
+        self._done = base.last_uses(program, ())
         self.output = self._run({})
 
     def stack(self, group: Group) -> int:
@@ -27,19 +26,17 @@ class Float64Pass:
         return torch.stack([self._run(self._moved(single, mu)) for single in singles])
 
     def _moved(self, probe: Group, mu: float) -> Tensors:
-        given = self._given
-        if (coordinates := probe.coordinates) is None:
-            return {
-                name: given[name] + mu * probe.vectors(name, given[name].float())[0].double() for name in probe.names
-            }
-        moved = given[probe.names[0]].clone(memory_format=torch.contiguous_format)
-        moved.view(-1)[int(coordinates)] += mu
-        return {probe.names[0]: moved}
+        given, moved = {**self._program.constants, **self._inputs}, {}
+        for name in probe.names:
+            start = given[name] + self._offset.get(name, 0)
+            moved[name] = start.double().contiguous()
+            if (coordinates := probe.coordinates) is None:
+                moved[name].add_(probe.vectors(name, start)[0], alpha=mu)
+            else:
+                moved[name].view(-1)[int(coordinates)] += mu
+        return moved
 
     def _run(self, moved: Tensors) -> torch.Tensor:
-        values = base.run(self._program, {**self._given, **moved}, {}, self._done, dtype=torch.float64).values
-        return values[self._program.output]
-
-
-def _wide(x: torch.Tensor) -> torch.Tensor:
-    return x.double() if x.is_floating_point() else x
+        offset = {name: delta for name, delta in self._offset.items() if name not in moved}
+        values = base.run(self._program, {**self._inputs, **moved}, offset, self._done, dtype=torch.float64).values
+        return values[self._program.output].double()

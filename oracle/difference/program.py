@@ -36,6 +36,11 @@ class Node:
     late: tuple[tuple[str, str], ...]
     still: bool
 
+    @property
+    def uses(self) -> tuple[str, ...]:
+        """All the values that it reads."""
+        return *self.inputs, *(name for _, name in self.late)
+
 
 @dataclass(frozen=True)
 class Program:
@@ -96,7 +101,7 @@ def translate(model: ir.Model, tunable: Collection[str], survey: "Survey", devic
     needed, nodes = {output}, []
     for step in reversed(builder.nodes):
         if step.output in needed:
-            needed.update(step.inputs, (name for _, name in step.late))
+            needed.update(step.uses)
             nodes.append(step)
     constants = {name: value for name, value in builder.constants.items() if name in needed or name in tunable}
     for name in {step.inputs[1] for step in nodes if step.op == "Conv"} & constants.keys():

@@ -46,7 +46,7 @@ def fusable_together(program: Program, values: Mapping[str, torch.Tensor]) -> Pr
         if rule_for(node.op, jumps=False).fusion == "place" and not node.late and values[node.output].numel():
             pending[node.output] = node
         else:
-            release([*node.inputs, *(name for _, name in node.late)])
+            release(node.uses)
             nodes.append(node)
     release([program.output])
     return replace(program, nodes=tuple(nodes))

@@ -6,6 +6,7 @@ a way loses goes on to the next: to float32, and then to plain passes in float64
 
 import functools
 import itertools
+import logging
 import math
 import time
 from collections import Counter, OrderedDict, deque
@@ -25,6 +26,7 @@ from . import audits
 from .chunk import Chunk, Found, Part, Way
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 # The promised bounds on the norm of the error, relative to that of the differences.
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 1e-3}
@@ -56,6 +58,7 @@ class _Record:
     evaluations: int = 0
     narrow: audits.NarrowAudits = field(default_factory=audits.NarrowAudits)
     narrow_due: float = math.inf
+    fragile: bool = False  # of the last pass
     rounding: float | None = None
     rounding_due: float = 0.0
     timings: dict[Way, _Timing] = field(default_factory=dict)
@@ -74,7 +77,7 @@ class Chooser:
         self.narrow, self.fixed = narrow, fixed
         self.answered: Counter[Way] = Counter()
         self._records: OrderedDict[Hashable, _Record] = OrderedDict()
-        self._agreed: OrderedDict[Hashable, bool] = OrderedDict({agreed: True})
+        self._agreed: OrderedDict[Hashable, None] = OrderedDict({agreed: None})
 
     @property
     def shares(self) -> dict[Way, float]:
@@ -84,10 +87,18 @@ class Chooser:
         plan = chunk.plan
         if plan.engine is not plan.model.difference:
             return Choice(self, chunk, None)
-        shapes = tuple(sorted((name, x.shape[1:]) for name, x in chunk.inputs.items()))
-        if not _recalled(self._agreed, shapes, lambda: audits.engines_agree(chunk)):
+        shapes = tuple(sorted((name, tuple(x.shape[1:])) for name, x in chunk.inputs.items()))
+        if shapes not in self._agreed and not audits.engines_agree(chunk):
+            # That may be so of these rows alone, so it is not remembered.
+            _warn_once(plan.model.description.name, shapes)
             return Choice(self, chunk, None)
+        _recalled(self._agreed, shapes, lambda: None)
         return Choice(self, chunk, _recalled(self._records, _kind(chunk), _Record))
+
+
+@functools.lru_cache(_MOST_RECORDS)
+def _warn_once(model: str, shapes: Hashable) -> None:
+    log.warning("torch and ONNX Runtime disagree about %s on rows of %s, which take the general path", model, shapes)
 
 
 def _recalled(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
@@ -109,7 +120,7 @@ def _kind(chunk: Chunk) -> Hashable:
     largest = max((max(float(x.amax()), -float(x.amin())) for x in floats), default=0)
     values = sum(x.numel() for x in chunk.inputs.values())
     sizes = _bucket(step, 10), _bucket(largest, 16), _bucket(values, 4)
-    return chunk.plan.caller, type(probes), moved, query.loss, query.per_row, query.curvature, sizes
+    return chunk.plan.caller, type(probes).__name__, moved, query.loss, query.per_row, query.curvature, sizes
 
 
 def _bucket(size: float, ratio: int) -> int | None:
@@ -170,12 +181,9 @@ class Choice:
 
     @functools.cached_property
     def _may_be_plain(self) -> bool:
-        """A coordinate costs the rules a fraction of a pass, and a GPU far less than a CPU."""
-        model = self._plan.model
-        is_slower = (
-            isinstance(self._query.probes, WeightCoordinates) or model.general.device != self._plan.engine.device
-        )
-        return not self._chooser.fixed and not is_slower
+        """A coordinate costs the rules only a fraction of a pass. A runtime on the CPU is no rival to a GPU."""
+        is_elsewhere = self._plan.model.general.device != self._plan.engine.device
+        return not (self._chooser.fixed or is_elsewhere or isinstance(self._query.probes, WeightCoordinates))
 
     @property
     def _kernels(self) -> Kernels:
@@ -223,16 +231,16 @@ class Choice:
 
     def _known_verdict(self) -> audits.Verdict | None:
         narrow = self._record.narrow
-        if self._chooser.narrow == torch.float32 or (narrow.far_slower and not self._chooser.fixed):
-            return _ALL_IN_FLOAT32
-        if self._chunk.has_pass(Way.FLOAT32) and self._is_fragile():
+        is_slower = narrow.far_slower and not self._chooser.fixed
+        if self._chooser.narrow == torch.float32 or self._record.fragile or is_slower:
             return _ALL_IN_FLOAT32
         self._verdict = self._verdict or narrow.verdict(self._groups, _NARROW_MARGIN * self._tolerance)
         return self._verdict
 
     def _is_fragile(self) -> bool:
         run = self._chunk.run(Way.FLOAT32)
-        return isinstance(run, DifferencePass) and run.fragile
+        self._record.fragile = isinstance(run, DifferencePass) and run.fragile
+        return self._record.fragile
 
     def _narrow_verdict(self) -> audits.Verdict | None:
         """After an audit, if one is due. None: it is too soon to say."""
@@ -283,9 +291,8 @@ class Choice:
         if len(parts) > 1:
             order = torch.cat([torch.arange(start, start + g.count) for some in alike.values() for g, start in some])
             found = Found(*(column[order.argsort()] for column in found))
-        return found, [
-            Way.NARROW if group.names in scales else Way.FLOAT32 for group in stack for _ in range(group.count)
-        ]
+        ways = [Way.NARROW if group.names in scales else Way.FLOAT32 for group in stack for _ in range(group.count)]
+        return found, ways
 
     def _repair(self, stack: Stack, found: Found, ways: list[Way], way: Way) -> None:
         """Answer the lost probes again by this way, unless it has just lost them."""

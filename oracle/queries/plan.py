@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import torch
+
 from ...core.offset import with_scales
 from ...core.probes import InputProbes, Probes, WeightDirections
 from ...core.query import Query
@@ -67,7 +69,9 @@ def plan(model: Model, query: Query, mount: Mount | None = None, caller: str = "
     best = engine.hardware.rows(*sizes, *_sharing(model, query.probes))
     chunk = min(best, _MOST_ROWS) if facts.independent_rows else query.rows
     rows = query.rows * max(query.draws, query.label_draws)
-    return Plan(model, query, engine, fixed or next(evenly(rows, chunk)).stop, mount, 4 * sizes[1], caller)
+    # The rules may keep a copy of each value in 16 bits.
+    kept_bytes = sizes[1] * (4 if model.chooser.narrow == torch.float32 else 6)
+    return Plan(model, query, engine, fixed or next(evenly(rows, chunk)).stop, mount, kept_bytes, caller)
 
 
 def _sharing(model: Model, probes: Probes | None) -> tuple[int, int]:

@@ -176,6 +176,23 @@ def test_only_the_tensors_that_16_bits_fail_take_float32(tmp_path):
     assert relative_error(*(torch.cat([*found.values()]).double() for found in results)) < 2e-2
 
 
+@pytest.mark.parametrize("tolerance", [0, 1e-3])
+def test_an_audit_meets_the_column_that_16_bits_fail_though_the_probes_repeat(tolerance, tmp_path):
+    """Odd columns go through two nearly equal halves, which are then subtracted."""
+    near, tiny, last, x = seeded(lambda: [torch.randn(shape) for shape in ((4, 4), (4, 4), (4, 3), (16, 4))])
+    odd = (torch.arange(4) % 2)[:, None]
+    weights = {"w0": torch.cat([near, near + tiny / 300], 1) * odd, "w1": 300 * torch.cat([last, -last])}
+    weights["w2"] = last * (1 - odd)
+    text = """g (float[N, 4] x) => (float[N, 3] y) {
+        h = MatMul(x, w0) a = MatMul(h, w1) b = MatMul(x, w2) y = Add(a, b) }"""
+    y, columns = torch.arange(16) % 3, torch.arange(256) % 4
+    with served(write_graph(tmp_path / "m.onnx", text, weights), precision="bfloat16") as model:
+        found = model.differences(x, y, probes=InputCoordinates("x", columns), per_row=True, tolerance=tolerance)
+    moves = [{"x": 5e-3 * step} for step in torch.eye(4).double()]
+    exact = function_differences(lambda v: v["x"] @ (v["w0"] @ v["w1"] + v["w2"]), weights | {"x": x}, y, moves)
+    assert relative_error(found, exact[columns]) < (tolerance or 2e-2)
+
+
 def test_a_deterministic_oracle_gives_the_same_bits_whatever_it_has_answered_before(net_file, batch, monkeypatch):
     monkeypatch.setattr(Hardware, "fast_dtype", torch.bfloat16)
     answers = []

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import random
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +28,6 @@ _MEMORY = 0.7
 _FAR_SLOWER = 1.6
 # float16 ends at 65,504: this leaves room for larger probes than those audited, and more still below.
 _PEAK = 256.0
-_GOLDEN = (5**0.5 - 1) / 2
 
 # Plain passes are audited on one row, or on a few where rows mix.
 _MIXED_ROWS = 4
@@ -80,8 +80,8 @@ class NarrowAudits:
         return len(self.slowness) == 1 and self.slowness[0] > _FAR_SLOWER
 
     def audit(self, chunk: Chunk, groups: Sequence[Group], dtype: torch.dtype, *, afresh: bool) -> None:
-        """Run some evenly spaced probes both ways. `afresh` lets older evidence fade."""
-        sample, query = _spaced(groups, AUDITED, (0.5 + self.count * _GOLDEN) % 1), chunk.plan.query
+        """Run some of the probes both ways. `afresh` lets older evidence fade."""
+        query, sample = chunk.plan.query, _spread(groups, AUDITED, random.Random(self.count))
         began = time.perf_counter()
         exact = chunk.differences([Part(sample, Way.FLOAT32)], with_peaks=dtype == torch.float16)
         middle = time.perf_counter()
@@ -127,12 +127,12 @@ class NarrowAudits:
         return Verdict(scales, differences < _AMPLE and 1 / _CLOSE < float(spent[-1].sqrt()) < _CLOSE)
 
 
-def _spaced(groups: Sequence[Group], count: int, phase: float) -> list[Group]:
-    """Single probes, evenly spaced among those of the groups."""
+def _spread(groups: Sequence[Group], count: int, draw: random.Random) -> list[Group]:
+    """One probe from each of `count` equal stretches. At a fixed place in each, they could all meet one column."""
     starts = [0, *itertools.accumulate(group.count for group in groups)]
     count, sample = min(count, starts[-1]), []
     for number in range(count):
-        place = int((number + phase) * starts[-1] / count)
+        place = draw.randrange(number * starts[-1] // count, (number + 1) * starts[-1] // count)
         which = bisect.bisect(starts, place) - 1
         sample.append(groups[which].part(place - starts[which], place - starts[which] + 1))
     return sample

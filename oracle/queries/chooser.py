@@ -135,6 +135,8 @@ class Choice:
         self._query = chunk.plan.query
         self._record, self._only_plain = record or _Record(), record is None
         self._tolerance = self._query.tolerance or TOLERANCE[chooser.narrow]
+        # A few audited probes cannot show that 16 bits do better than they are promised to.
+        self._may_be_narrow = chooser.narrow != torch.float32 and self._tolerance >= TOLERANCE[chooser.narrow]
         self._left = len(self._query.probes or ())
         self._verdict: audits.Verdict | None = None
         self._audited = False
@@ -232,7 +234,7 @@ class Choice:
     def _known_verdict(self) -> audits.Verdict | None:
         narrow = self._record.narrow
         is_slower = narrow.far_slower and not self._chooser.fixed
-        if self._chooser.narrow == torch.float32 or self._record.fragile or is_slower:
+        if not self._may_be_narrow or self._record.fragile or is_slower:
             return _ALL_IN_FLOAT32
         self._verdict = self._verdict or narrow.verdict(self._groups, _NARROW_MARGIN * self._tolerance)
         return self._verdict
@@ -244,7 +246,7 @@ class Choice:
 
     def _narrow_verdict(self) -> audits.Verdict | None:
         """After an audit, if one is due. None: it is too soon to say."""
-        if self._chooser.narrow == torch.float32 or self._is_fragile():
+        if not self._may_be_narrow or self._is_fragile():
             return _ALL_IN_FLOAT32
         record, verdict = self._record, self._known_verdict()
         probes = len(self._query.probes or ())

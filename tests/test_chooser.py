@@ -95,14 +95,14 @@ def test_a_long_job_takes_the_fastest_way_and_spends_little_on_checking(fastest,
     speeds.update({way: 3 for way in speeds if way is not fastest})
     speeds[fastest], net = 1, Shifted(tmp_path)
 
-    def job(model):
+    def seconds(model, queries):
         began = chooser.time.perf_counter()
-        for _ in range(150):
+        for _ in range(queries):
             model.differences(net.x, net.y, seeds=range(16), mu=0.05, per_row=True)
         return chooser.time.perf_counter() - began
 
-    seconds, shares = net(job)
-    assert shares[fastest] > 0.9 and seconds < 1.25 * 150 * 16 * 32
+    (_, later), _ = net(lambda model: (seconds(model, 30), seconds(model, 150)))
+    assert later < 1.05 * 150 * 16 * 32
 
 
 def test_a_small_job_is_not_audited(tmp_path, monkeypatch):

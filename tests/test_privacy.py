@@ -24,7 +24,7 @@ from zoracle.bench import audit
 from zoracle.client import connect, evaluate, tune
 from zoracle.core import privacy
 from zoracle.core.private_noise import SENSITIVITY
-from zoracle.core.private_query import PrivateQuery
+from zoracle.core.private_query import PrivateQuery, onto_simplex
 from zoracle.oracle import bring_teachers, check, create_data_set, serve
 from zoracle.oracle.private.mechanism import Grid
 from zoracle.protos import errors, oracle_pb2, oracle_pb2_grpc, private_pb2, private_pb2_grpc
@@ -81,7 +81,7 @@ def test_a_planned_cost_is_never_exceeded(cost):
 
 @given(arrays(np.float64, (3, 5), elements=st.floats(-1e30, 1e30)))
 def test_the_simplex_projection_is_the_nearest_distribution(values):
-    found = privacy.onto_simplex(torch.from_numpy(values)).numpy()
+    found = onto_simplex(torch.from_numpy(values)).numpy()
     assert found.min() >= 0 and found.sum(1) == pytest.approx(1)
     # At the nearest point, no corner lies further along the direction to the values.
     toward = values - values.max(1, keepdims=True) - found
@@ -94,7 +94,7 @@ def test_no_two_answers_differ_by_more_than_the_sensitivity(simplex, data):
     shape = data.draw(st.tuples(st.integers(1, 4), st.integers(2, 4)))
     anything = arrays(np.float64, shape, elements=st.floats() | st.floats(-2, 2) | st.sampled_from([0.0, 1.0]))
     centre = data.draw(arrays(np.float64, shape, elements=st.floats(-1e6, 1e6)))
-    centre = privacy.onto_simplex(torch.from_numpy(centre)).numpy() if simplex else centre
+    centre = onto_simplex(torch.from_numpy(centre)).numpy() if simplex else centre
     grid = Grid(centre, data.draw(st.floats(1e-9, 1e12) | st.floats(0.1, 3)), simplex)
     answer = data.draw(anything)
     with np.errstate(all="ignore"):

@@ -236,6 +236,8 @@ class Choice:
         is_slower = narrow.far_slower and not self._chooser.fixed
         if not self._may_be_narrow or self._record.fragile or is_slower:
             return _ALL_IN_FLOAT32
+        if narrow.may_be_far_slower and not self._chooser.fixed:
+            return None
         self._verdict = self._verdict or narrow.verdict(self._groups, _NARROW_MARGIN * self._tolerance)
         return self._verdict
 
@@ -250,7 +252,7 @@ class Choice:
             return _ALL_IN_FLOAT32
         record, verdict = self._record, self._known_verdict()
         probes = len(self._query.probes or ())
-        is_open = verdict is None or verdict.close or record.narrow.may_be_far_slower
+        is_open = verdict is None or verdict.close
         is_wanted = is_open and self._affords(
             record.narrow.evaluations + min(probes, audits.AUDITED) * self._chunk.rows
         )

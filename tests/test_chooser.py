@@ -13,6 +13,7 @@ from zoracle.core.probes import InputBasis, InputCoordinates, InputDirections, W
 from zoracle.core.query import Query
 from zoracle.core.signs import signs
 from zoracle.oracle import check, serve
+from zoracle.oracle.difference.engine import DifferenceEngine
 from zoracle.oracle.hardware import Hardware
 from zoracle.oracle.queries import audits, chooser, chunk
 from zoracle.oracle.queries.chunk import Way
@@ -105,6 +106,14 @@ def test_a_long_job_takes_the_fastest_way_and_spends_little_on_checking(fastest,
     assert later < 1.05 * 150 * 16 * 32
 
 
+def test_while_16_bits_wait_for_their_audit_plain_passes_answer_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(Hardware, "fast_dtype", torch.bfloat16)
+    net, rows, real = Shifted(tmp_path), [], DifferenceEngine.run
+    monkeypatch.setattr(DifferenceEngine, "run", lambda *given: rows.append(len(given[1]["x"])) or real(*given))
+    _, shares = net(lambda model: [model.differences(net.x, net.y, seeds=range(2), mu=0.05) for _ in range(10)])
+    assert shares == {Way.PLAIN: 1} and set(rows) == {1}
+
+
 def test_a_small_job_is_not_audited(tmp_path, monkeypatch):
     monkeypatch.setattr(audits.NarrowAudits, "audit", None)
     net = Shifted(tmp_path)
@@ -158,6 +167,15 @@ def test_rounding_that_the_first_row_and_probe_do_not_meet_is_seen(large, tmp_pa
         lambda v: F.layer_norm(v["x"] + up - down, (8,)) @ v["w"], weights | {"x": x}, y, moves
     )
     assert relative_error(found, exact) < 1e-3
+
+
+def test_one_audit_serves_a_query_with_a_probe_or_two_in_each_of_many_tensors(tmp_path):
+    weights, x = seeded(lambda: ({f"b{n}": torch.randn(4) / 20 for n in range(100)}, torch.randn(8, 4)))
+    text = f"g (float[N, 4] x) => (float[N, 4] y) {{ h = Sum(x, {', '.join(weights)}) y = Tanh(h) }}"
+    with serve(write_graph(tmp_path / "m.onnx", text, weights), tunable="*", precision="bfloat16") as server:
+        with connect(server.address) as model:
+            model.differences(x, torch.arange(8) % 4, coordinates={name: [0, 3] for name in weights})
+        assert server.models["m"].chooser.shares == {Way.NARROW: 1}
 
 
 def test_only_the_tensors_that_16_bits_fail_take_float32(tmp_path):

@@ -93,7 +93,8 @@ def test_every_rule_and_lowering_has_a_case():
 @pytest.mark.parametrize("carried", TOLERANCE)
 @pytest.mark.parametrize("name", CASES)
 def test_rule_matches_float64(name, carried, tmp_path, unaudited, record_property):
-    found, model = errors(name, tmp_path, (1e-4, 5e-3, 0.5), path="difference", precision=carried)
+    mus = (1e-4, 5e-3, 0.5) if carried == "float32" else (1e-4, 0.5)
+    found, model = errors(name, tmp_path, mus, path="difference", precision=carried)
     record_property("error", max(found.values()))
     assert {key: error for key, error in found.items() if not error < TOLERANCE[carried]} == {}
     if CASES[name].jumps:

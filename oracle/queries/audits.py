@@ -20,6 +20,8 @@ from .chunk import Chunk, Part, Way
 
 # An audit of 16 bits runs so many probes, and a verdict needs as many differences.
 AUDITED = 16
+# Audits must have drawn from the tensors of this share of a query's probes.
+_COVERED = 0.75
 # A verdict that is this close to its limit, either way, is checked on so many differences.
 _CLOSE, _AMPLE = 1.5, 96
 # Each later audit leaves this much weight to those before it.
@@ -65,6 +67,8 @@ class NarrowAudits:
     """What is known about 16 bits, for one kind of query."""
 
     evidence: dict[Hashable, _Evidence] = field(default_factory=dict)
+    # The tensors that audits drew their probes from. A sample speaks for those that it happened to miss, too.
+    covered: set[Hashable] = field(default_factory=set)
     count: int = 0
     evaluations: int = 0
     # How many times as long as float32 they took in the last audits.
@@ -103,6 +107,7 @@ class NarrowAudits:
             evidence.errors, evidence.norms = evidence.errors + error, evidence.norms + norm
             evidence.weight += 1
             evidence.differences += exact.differences.shape[2]
+        self.covered.update(group.names for group in groups)
         self.count += 1
         self.evaluations += len(sample) * chunk.rows
 
@@ -110,7 +115,8 @@ class NarrowAudits:
         """Which of a query's groups may take 16 bits, within the `allowed` error. None: it is too soon to say."""
         known = [(group, self.evidence[group.names]) for group in groups if group.names in self.evidence]
         differences = sum(evidence.differences for _, evidence in known)
-        if differences < AUDITED or 2 * sum(group.count for group, _ in known) < sum(group.count for group in groups):
+        covered = sum(group.count for group in groups if group.names in self.covered)
+        if differences < AUDITED or covered < _COVERED * sum(group.count for group in groups):
             return None
         counts = torch.tensor([[group.count] for group, _ in known])
         norms = (counts * torch.stack([evidence.norms / evidence.weight for _, evidence in known])).sum(0)

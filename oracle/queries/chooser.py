@@ -248,7 +248,7 @@ class Choice:
 
     def _narrow_verdict(self) -> audits.Verdict | None:
         """After an audit, if one is due. None: it is too soon to say."""
-        if not self._may_be_narrow or self._is_fragile():
+        if not self._may_be_narrow:
             return _ALL_IN_FLOAT32
         record, verdict = self._record, self._known_verdict()
         probes = len(self._query.probes or ())
@@ -258,7 +258,13 @@ class Choice:
         )
         # A second audit of so few probes would only repeat the first.
         is_new = not self._audited or probes > audits.AUDITED
-        if is_new and (is_wanted or record.narrow_due <= record.seconds):
+        is_due = is_new and (is_wanted or record.narrow_due <= record.seconds)
+        # Plain passes may answer meanwhile, so the rules' own unprobed pass is not run before it is needed.
+        if verdict is None and not is_due:
+            return None
+        if self._is_fragile():
+            return _ALL_IN_FLOAT32
+        if is_due:
             began = time.perf_counter()
             with self._kernels.uncounted():
                 record.narrow.audit(self._chunk, self._groups, self._chooser.narrow, afresh=not is_wanted)

@@ -58,6 +58,7 @@ class _Record:
     evaluations: int = 0
     narrow: audits.NarrowAudits = field(default_factory=audits.NarrowAudits)
     narrow_due: float = math.inf
+    narrow_rests: float = 0.0  # until when, while plain passes serve
     fragile: bool = False  # of the last pass
     rounding: float | None = None
     rounding_due: float = 0.0
@@ -252,7 +253,9 @@ class Choice:
             return _ALL_IN_FLOAT32
         record, verdict = self._record, self._known_verdict()
         probes = len(self._query.probes or ())
-        is_open = verdict is None or verdict.close
+        # Beside plain passes, an audit may take far longer than its evaluations suggest.
+        is_resting = record.rounding is not None and record.seconds < record.narrow_rests
+        is_open = (verdict is None or verdict.close) and not is_resting
         is_wanted = is_open and self._affords(
             record.narrow.evaluations + min(probes, audits.AUDITED) * self._chunk.rows
         )
@@ -268,7 +271,9 @@ class Choice:
             began = time.perf_counter()
             with self._kernels.uncounted():
                 record.narrow.audit(self._chunk, self._groups, self._chooser.narrow, afresh=not is_wanted)
-            record.narrow_due = record.seconds + _RECURRENCE * (time.perf_counter() - began)
+            seconds = time.perf_counter() - began
+            record.narrow_due = record.seconds + _RECURRENCE * seconds
+            record.narrow_rests = record.seconds + _FIRST_CHECK * seconds
             self._audited, self._verdict = True, None
         return self._known_verdict()
 

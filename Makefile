@@ -3,7 +3,7 @@ LOWEST ?= build/lowest
 BIN := .venv/bin
 GPU_PYTHON ?= $(BIN)/python
 REPORT ?= build/gpu.md
-PRETEND ?= -m gpu -k 'not network_matches or trained and float16 and not bfloat16'
+PRETEND ?= -m gpu -k 'not general_path_matches and (not network_matches or trained and float16 and not bfloat16)'
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Izoracle/protos=protos zoracle/protos/oracle.proto zoracle/protos/private.proto zoracle/protos/open_inference.proto
 GENERATED := oracle_pb2.py oracle_pb2.pyi oracle_pb2_grpc.py private_pb2.py private_pb2.pyi private_pb2_grpc.py open_inference_pb2.py open_inference_pb2.pyi

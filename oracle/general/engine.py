@@ -18,9 +18,7 @@ class GeneralEngine:
         self.hardware, self.device, self.survey = hardware, hardware.device, prepared.survey
         self.output = name_of(prepared.runtime.graph.outputs[0])
         self.stacks = self.survey.independent_rows and not prepared.trial.fixed_rows
-        # On a CPU the runtime has a batch norm of its own that takes the batch's statistics, and it is the faster.
-        self._model = prepared.model if self.device.type == "cpu" else prepared.runtime
-        self._tunable = tunable
+        self._model, self._tunable = prepared.runtime, tunable
         self._cut = functools.partial(cut, self._model, facts=self.survey, device=self.device, pads=pads)
         # With its weights built in, the whole graph is optimised best.
         self._whole = self._cut(())

@@ -25,7 +25,7 @@ from .widen import widen
 
 @dataclass(frozen=True)
 class Prepared:
-    """`runtime` is `model` as a GPU's ONNX Runtime gets it, and what `survey` describes. `notes` list the rewrites."""
+    """`runtime` is `model` as ONNX Runtime gets it, and what `survey` describes. `notes` list the rewrites."""
 
     model: ir.Model
     runtime: ir.Model

@@ -13,6 +13,7 @@ from zoracle.core.probes import InputBasis, InputCoordinates, InputDirections, W
 from zoracle.core.query import Query
 from zoracle.core.signs import signs
 from zoracle.oracle import check, serve
+from zoracle.oracle.difference.compiler import compiler
 from zoracle.oracle.difference.engine import DifferenceEngine
 from zoracle.oracle.hardware import Hardware
 from zoracle.oracle.queries import audits, chooser, chunk
@@ -102,7 +103,11 @@ def test_a_long_job_takes_the_fastest_way_and_spends_little_on_checking(fastest,
             model.differences(net.x, net.y, seeds=range(16), mu=0.05, per_row=True)
         return chooser.time.perf_counter() - began
 
-    (_, later), _ = net(lambda model: (seconds(model, 30), seconds(model, 150)))
+    def while_other_models_get_kernels(model):
+        seconds(model, 30)
+        return sum(monkeypatch.setitem(compiler().kernels, number, None) or seconds(model, 15) for number in range(10))
+
+    later, _ = net(while_other_models_get_kernels)
     assert later < 1.05 * 150 * 16 * 32
 
 

@@ -35,9 +35,18 @@ class Kernels:
         self._work: Counter[Form] = Counter()
         self._seconds, self._is_large = 0.0, False
         self._counting = True
+        self._asked: set[Form] = set()
+        self._delivered = 0
         self.compiled_runs = 0
         if compile != "never":
             compiler().prepare()
+
+    @property
+    def delivered(self) -> int:
+        """How many kernels this model had asked for when the compiler was last idle. Other models' do not count."""
+        if not compiler().busy:
+            self._delivered = len(self._asked)
+        return self._delivered
 
     def run(self, layout: Layout, mu: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
         form, values = layout.form, len(tensors[0]) * layout.values_per_probe
@@ -47,6 +56,7 @@ class Kernels:
             return evaluate(form, layout.steps, mu, tensors)
         if self._compile == "always":
             compiler().wait_for(form)
+            self._asked.add(form)
         elif self._counting:
             self._work[form] += len(form.steps) * (values + _CALL_VALUES[mu.device.type])
             self._is_large |= values >= _LARGE
@@ -69,7 +79,9 @@ class Kernels:
         self._seconds += seconds
         if self._seconds >= _WORTH_SECONDS and self._is_large:
             least = _LEAST_SHARE * self._work.total()
-            compiler().request([form for form, work in self._work.most_common() if work >= least])
+            forms = [form for form, work in self._work.most_common() if work >= least]
+            compiler().request(forms)
+            self._asked.update(forms)
         if self._seconds >= _WORTH_SECONDS or len(self._work) > _MOST_FORMS:
             self._seconds, self._is_large = 0.0, False
             self._work.clear()

@@ -18,7 +18,6 @@ import torch
 
 from ...core.probes import WeightCoordinates, WeightDirections
 from ...core.query import Answer
-from ..difference.compiler import compiler
 from ..difference.engine import DifferencePass
 from ..difference.kernels import Kernels
 from ..engine import Group, Stack
@@ -63,7 +62,7 @@ class _Record:
     rounding: float | None = None
     rounding_due: float = 0.0
     timings: dict[Way, _Timing] = field(default_factory=dict)
-    kernels: int = 0  # how many were compiled when the timings were taken
+    kernels: int = 0  # how many the model had been given when the timings were taken
 
 
 class Chooser:
@@ -203,8 +202,8 @@ class Choice:
 
     def _prefers_plain(self) -> bool:
         record, chunk = self._record, self._chunk
-        if record.kernels != len(compiler().kernels) and not compiler().busy:
-            record.kernels, record.timings = len(compiler().kernels), {}
+        if record.kernels != self._kernels.delivered:
+            record.kernels, record.timings = self._kernels.delivered, {}
         rival = Way.NARROW if (verdict := self._known_verdict()) is None or verdict.scales else Way.FLOAT32
         timings = {way: record.timings.setdefault(way, _Timing()) for way in (Way.PLAIN, rival)}
         if len(timings[Way.PLAIN].rates) < _TRIES:

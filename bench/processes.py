@@ -18,8 +18,8 @@ import torch
 
 from ..client import Unreachable, ZoracleError, connect
 from ..oracle import serve
+from ..oracle.hardware import Hardware
 from ..oracle.ledger import PERMISSIONS, Database, Keys
-from ..oracle.server.scheduler import Compute, Scheduler
 from ..protos.errors import InvalidArgument
 
 _START_SECONDS = 60
@@ -96,7 +96,7 @@ def _serve(model: Path, core: int | None, busy: Any, options: dict[str, Any], pi
 
 def _time_the_engine(busy: Any) -> None:
     """On the thread that computes, so that waiting for it does not count. The process is the benchmark's own."""
-    shared = Scheduler.shared
+    compute = Hardware.compute
 
     def timed(work: Callable[[], Any]) -> Any:
         began = time.perf_counter()
@@ -105,10 +105,7 @@ def _time_the_engine(busy: Any) -> None:
         finally:
             busy.value += time.perf_counter() - began
 
-    def timing(scheduler: Scheduler, work: Any, caller: str, compute: Compute, wanted: Callable[[], bool]) -> Any:
-        return shared(scheduler, work, caller, lambda turn: compute(lambda: timed(turn)), wanted)
-
-    mock.patch.object(Scheduler, "shared", timing).start()
+    mock.patch.object(Hardware, "compute", lambda hardware, work: compute(hardware, lambda: timed(work))).start()
 
 
 def _answers(address: str, model: str, row: Mapping[str, Sequence[int]]) -> bool:

@@ -44,6 +44,7 @@ class Limits:
     step_values: int = 1 << 31
     weight_probe: float = math.inf
     offset: float = math.inf
+    area: int = 1 << 21
 
 
 @dataclass(frozen=True)

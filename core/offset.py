@@ -15,7 +15,9 @@ from .devices import to_device
 from .probes import WeightDirections
 
 # What one step costs to expand in each tensor, however small that is, counted in values.
-_LEAST_WORK = 4096
+LEAST_STEP_VALUES = 4096
+# A step is about as much work as one evaluation, and is free. So by default, a request may hold only so many.
+MOST_STEPS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +62,10 @@ class Offset:
 
     def work(self, model: Description) -> int:
         """The values that expanding the steps produces."""
+        if not self.sizes:
+            return 0
         shapes = [model.tunable[name].shape for name in self.steps.scales or model.tunable]
-        return len(self.sizes) * sum(max(_LEAST_WORK, self.steps.freedom(shape)) for shape in shapes)
+        return len(self.sizes) * sum(max(LEAST_STEP_VALUES, self.steps.freedom(shape)) for shape in shapes)
 
     def expanded(
         self, model: Description, start: Mapping[str, torch.Tensor] | None = None, device: torch.device | str = "cpu"

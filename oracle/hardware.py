@@ -28,6 +28,10 @@ _DEFAULT_MEMORY = 6 << 30
 _AMPLE_STACK, _LARGEST_STACK = 8, 1024
 # Unfused rules keep about this many float32 tensors alive beside the largest one.
 _TEMPORARIES = 7
+# A plain pass frees each tensor once it has been read.
+_PLAIN_TEMPORARIES = 3
+# A pass over so many values, weights included, takes some hundredths of a second on a CPU.
+_LIGHT_VALUES = 4 << 20
 
 # As the C++ and CUDA runtimes, torch, ONNX Runtime, cuBLAS and cuDNN put it.
 _OUT_OF_MEMORY = re.compile(
@@ -86,9 +90,14 @@ class Hardware:
             fitting = min(fitting, rounds * max(1, _CPU_VALUES // max(largest, besides // 4)))
         return max(1, min(fitting, _LARGEST_STACK))
 
-    def rows_that_fit(self, largest: int, kept: int) -> int:
+    def rows_that_fit(self, largest: int, kept: int, *, probed: bool) -> int:
         """The most rows in one pass, when each has tensors of up to `largest` values and keeps `kept` for probes."""
-        return (self.memory - self.for_offsets) // (4 * (largest * (1 + _TEMPORARIES) + kept))
+        temporaries = _TEMPORARIES if probed else _PLAIN_TEMPORARIES
+        return (self.memory - self.for_offsets) // (4 * (largest * (1 + temporaries) + kept))
+
+    def is_light(self, values: int) -> bool:
+        """Whether work over so many values may run beside other work: it ends soon, and takes little of the memory."""
+        return self.device.type == "cpu" and values <= min(_LIGHT_VALUES, self.memory // 32)
 
     def rows(self, largest: int, kept: int, probes: int, besides: int) -> int:
         """How many independent rows to run at once, leaving room for a stack.
@@ -103,7 +112,7 @@ class Hardware:
         return max(1, fitting)
 
     def compute_here(self, work: Callable[[], T]) -> T:
-        """Run one plain pass on this thread if the device is a CPU: waking another can take as long as the pass."""
+        """Run light work on this thread if the device is a CPU, so that it waits for no other."""
         release = openmp_release()
         if self.device.type != "cpu" or release is None:
             return self.compute(work)

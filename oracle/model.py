@@ -10,6 +10,7 @@ import torch
 
 from ..core.description import Description, Limits, Tunable
 from ..core.losses import Loss
+from ..core.offset import LEAST_STEP_VALUES, MOST_STEPS
 from ..core.runtime import NoCuda
 from ..core.smoothable import smoothing
 from ..core.trial import agree
@@ -30,6 +31,8 @@ from .settings import ModelSettings
 
 T = TypeVar("T")
 
+_LEAST_REQUEST_BYTES = 8 << 20
+
 
 @dataclass(frozen=True)
 class Model:
@@ -49,12 +52,13 @@ class Model:
     notes: tuple[str, ...]
     real_names: Mapping[str, str]
     mounts: Mapping[str, mounting.Mount]
+    deterministic: bool
 
     @functools.cached_property
     def kept_per_row(self) -> int:
         """By the engine that answers probes."""
         engine = self.difference or self.general
-        return engine.hardware.compute(lambda: engine.kept_per_row)
+        return engine.hardware.compute_here(lambda: engine.kept_per_row)
 
 
 def load(name: str, settings: ModelSettings) -> Model:
@@ -144,6 +148,7 @@ def load(name: str, settings: ModelSettings) -> Model:
         notes=tuple(notes),
         real_names=real_names,
         mounts=mounts,
+        deterministic=settings.deterministic,
     )
 
 
@@ -172,10 +177,15 @@ def _aliased(tensors: Mapping[str, Tunable], aliases: Mapping[str, str]) -> dict
 
 
 def _limits(prepared: Prepared, tensors: Mapping[str, Tunable], settings: ModelSettings) -> Limits:
+    # A request is copied on its way in, so one that is large beside the memory would take more than the work.
+    request_bytes = min(Limits.request_bytes, max(_LEAST_REQUEST_BYTES, (settings.memory or 1 << 62) // 8))
     # An offset cannot be split, so a request has room for one. Protobuf ends at 2 GiB, and a coarse size tells less.
     offset_bytes = 4 * sum(tensor.size for tensor in tensors.values())
-    roomy = min(max(Limits.request_bytes, 1 << (2 * offset_bytes).bit_length()), (1 << 31) - 1)
-    limits = Limits(**{"request_bytes": roomy} | settings.limits.model_dump(exclude_none=True))
+    request_bytes = min(max(request_bytes, 1 << (2 * offset_bytes).bit_length()), (1 << 31) - 1)
+    one_step = sum(max(LEAST_STEP_VALUES, tensor.size) for tensor in tensors.values())
+    step_values = min(MOST_STEPS * one_step, Limits.step_values) or Limits.step_values
+    limits = Limits(request_bytes=request_bytes, step_values=step_values)
+    limits = dataclasses.replace(limits, **settings.limits.model_dump(exclude_none=True))
     fixed = None if prepared.survey.independent_rows else prepared.trial.fixed_rows
     return dataclasses.replace(limits, rows=fixed) if fixed else limits
 

@@ -1,7 +1,6 @@
 """Plugins that the owner has mounted, and the aliases under which callers know tunable tensors."""
 
 import hashlib
-import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -121,8 +120,7 @@ class FrontedPass:
         self.output = self._run(inputs)
 
     def stack(self, group: Group) -> int:
-        facts = self._engine.survey
-        largest = math.ceil(len(self.output) * facts.largest_per_row * facts.growth(self._inputs))
+        largest = len(self.output) * self._engine.survey.row_sizes(self._inputs).largest
         return self._engine.hardware.stack(largest) if self._engine.stacks else 1
 
     def probed(self, stack: Stack, mu: float) -> torch.Tensor:

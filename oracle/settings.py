@@ -43,6 +43,7 @@ class LimitSettings(_Strict):
     probes: _Count | None = None
     reply_values: _Count | None = None
     step_values: _Count | None = None
+    area: _Count | None = None
     weight_probe: _Positive | None = None
     offset: _Positive | None = None
 
@@ -130,10 +131,12 @@ class OracleSettings(_Strict):
     ledger: Annotated[Annotated[str, Field(min_length=1)] | None, _AsText, Field(repr=False)] = None
     budget: Annotated[int, Field(ge=0, le=1 << 62)] | None = None
     free_repeats: Annotated[int, Field(ge=0, le=1000)] = 3
+    free_failures: Annotated[int, Field(ge=0)] = 10
 
     queue: Annotated[int, Field(ge=1, le=4096)] = 64
     queue_per_caller: _Count = 32
     queue_bytes: Annotated[ByteSize, Field(ge=1 << 12)] = ByteSize(4 << 30)
+    idle_seconds: _Positive = 60
     replicas: Annotated[int, Field(ge=1, le=256)] = 1
     metrics: str | None = None
     drain_seconds: Annotated[FiniteFloat, Field(ge=0)] = 25

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from google.protobuf.message import DecodeError, Message
 
 from . import oracle_pb2 as pb
-from .errors import InvalidArgument, WrongDtype, WrongShape
+from .errors import InvalidArgument, TooLarge, WrongDtype, WrongShape
 
 M = TypeVar("M", bound=Message)
 
@@ -19,6 +19,10 @@ _NUMPY = {name: (np.dtype(name), np.dtype("uint8" if name == "bool" else name).n
 MAX_RANK = 8
 # Well under the 4 MiB that gRPC peers and proxies accept by default.
 MESSAGE_BYTES = 1 << 20
+# An offset and coordinates take about fifteen fields for each tunable tensor.
+_MOST_FIELDS = 1 << 18
+# Protobuf's wire types.
+_VARINT, _LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -72,10 +76,48 @@ def fragments(request: pb.QueryRequest) -> Iterator[pb.QueryRequest]:
 
 
 def parsed(kind: type[M], data: bytes | bytearray) -> M:
+    """A message that a stranger may have sent."""
     try:
+        if len(data) > _MOST_FIELDS:
+            _count_fields(memoryview(data), kind.DESCRIPTOR, _MOST_FIELDS)
         return kind.FromString(memoryview(data))  # type: ignore[arg-type]
-    except DecodeError:
+    except (DecodeError, IndexError):
         raise InvalidArgument(f"the bytes sent are not a {kind.__name__}") from None
+
+
+def _count_fields(data: memoryview, kind: Any, room: int) -> int:
+    """The `room` that is left after a message's fields. Once parsed, one of two bytes can take fifty."""
+    place = 0
+
+    def number() -> int:
+        nonlocal place
+        value = 0
+        for shift in range(0, 70, 7):
+            value |= (data[place] & 0x7F) << shift
+            place += 1
+            if data[place - 1] < 0x80:
+                return value
+        raise DecodeError
+
+    while place < len(data):
+        tag, wire_type = divmod(number(), 8)
+        room -= 1
+        if wire_type == _VARINT:
+            number()
+        elif wire_type == _LENGTH:
+            size, field = number(), kind.fields_by_number.get(tag) if tag < 1 << 29 else None
+            if field is not None and field.message_type is not None:
+                room = _count_fields(data[place : place + size], field.message_type, room)
+            elif field is not None and field.type == field.TYPE_INT64:
+                room -= size  # a list of them, which may take a byte each
+            place += size
+        elif wire_type in _FIXED_BYTES:
+            place += _FIXED_BYTES[wire_type]
+        else:
+            raise DecodeError
+        if room < 0:
+            raise TooLarge(f"the request has more than {_MOST_FIELDS:,} tensors, names and sizes")
+    return room
 
 
 def joined(messages: Iterable[bytes], receiving: Callable[[int], None]) -> tuple[pb.QueryRequest, int]:

@@ -156,21 +156,31 @@ _BY_REASON = {
 }
 
 
-def to_status(error: ZoracleError) -> grpc.Status:
-    """The rich status that carries an error to the caller."""
+def to_status(error: ZoracleError, charged: int = 0) -> grpc.Status:
+    """The rich status that carries an error to the caller, with what the call was `charged` all the same."""
     message = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
     status = status_pb2.Status(code=error.code.value[0], message=message)
-    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason(type(error)), domain=DOMAIN))
+    metadata = {"charged": str(charged)} if charged else {}
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason(type(error)), domain=DOMAIN, metadata=metadata))
     rich: grpc.Status = rpc_status.to_status(status)
     return rich
 
 
+def charge_of(error: grpc.RpcError) -> int:
+    """What a failed call cost, if the oracle said so in its status."""
+    return int(info.metadata.get("charged", "0")) if (info := _info(error)) else 0
+
+
+def _info(error: grpc.RpcError) -> error_details_pb2.ErrorInfo | None:
+    status, info = rpc_status.from_call(error), error_details_pb2.ErrorInfo()
+    found = status is not None and any(detail.Unpack(info) for detail in status.details)
+    return info if found and info.domain == DOMAIN else None
+
+
 def from_rpc_error(error: grpc.RpcError, address: str) -> ZoracleError:
     """The typed error for a failed call, whether the oracle or the network failed it."""
-    status = rpc_status.from_call(error)
-    info = error_details_pb2.ErrorInfo()
-    if status is not None and any(detail.Unpack(info) for detail in status.details) and info.domain == DOMAIN:
-        return _BY_REASON.get(info.reason, ZoracleError)(status.message)
+    if info := _info(error):
+        return _BY_REASON.get(info.reason, ZoracleError)(error.details())
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return TimedOut(f"cannot reach an oracle at {address}: it did not answer before the call's deadline")
     broken = _BROKEN_STREAM.search(error.details() or "")

@@ -55,7 +55,7 @@ class Description(_message.Message):
         cost: float
         def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., rms: _Optional[float] = ..., cost: _Optional[float] = ...) -> None: ...
     class Limits(_message.Message):
-        __slots__ = ("request_bytes", "rows", "probes", "reply_values", "step_values", "weight_probe", "offset")
+        __slots__ = ("request_bytes", "rows", "probes", "reply_values", "step_values", "weight_probe", "offset", "area")
         REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         PROBES_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,7 @@ class Description(_message.Message):
         STEP_VALUES_FIELD_NUMBER: _ClassVar[int]
         WEIGHT_PROBE_FIELD_NUMBER: _ClassVar[int]
         OFFSET_FIELD_NUMBER: _ClassVar[int]
+        AREA_FIELD_NUMBER: _ClassVar[int]
         request_bytes: int
         rows: int
         probes: int
@@ -70,7 +71,8 @@ class Description(_message.Message):
         step_values: int
         weight_probe: float
         offset: float
-        def __init__(self, request_bytes: _Optional[int] = ..., rows: _Optional[int] = ..., probes: _Optional[int] = ..., reply_values: _Optional[int] = ..., step_values: _Optional[int] = ..., weight_probe: _Optional[float] = ..., offset: _Optional[float] = ...) -> None: ...
+        area: int
+        def __init__(self, request_bytes: _Optional[int] = ..., rows: _Optional[int] = ..., probes: _Optional[int] = ..., reply_values: _Optional[int] = ..., step_values: _Optional[int] = ..., weight_probe: _Optional[float] = ..., offset: _Optional[float] = ..., area: _Optional[int] = ...) -> None: ...
     class Smoothing(_message.Message):
         __slots__ = ("input", "sigma", "n", "alpha")
         INPUT_FIELD_NUMBER: _ClassVar[int]

@@ -27,7 +27,7 @@ from zoracle.oracle.ledger import PERMISSIONS, Keys
 from zoracle.oracle.queries import votes as voting
 from zoracle.oracle.queries.chooser import Choice
 from zoracle.oracle.queries.chunk import Chunk
-from zoracle.oracle.server.scheduler import Queue
+from zoracle.oracle.server.admission import Queue
 from zoracle.protos import errors
 
 
@@ -61,7 +61,8 @@ def in_progress(server):
     return server.oracle.registry.get_sample_value("zoracle_calls_in_progress")
 
 
-def test_a_heavy_caller_cannot_starve_a_light_one(net_file, tmp_path, batch, stacks):
+def test_a_heavy_caller_cannot_starve_a_light_one(net_file, tmp_path, batch, stacks, monkeypatch):
+    monkeypatch.setattr(Hardware, "is_light", lambda *_: False)
     with serve(net_file, tunable="*", keys=True, ledger=tmp_path / "ledger") as server, raw(server.address) as stub:
         heavy, light = (Keys(server.oracle.database).create(name, ["cnn"], PERMISSIONS) for name in ("heavy", "light"))
         with connect(server.address, key=light) as model, endless(stub, batch, 32, bearer(heavy)):

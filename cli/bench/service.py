@@ -104,3 +104,33 @@ def growth(
     from ...bench.speed import limits
 
     output.result(asdict(limits.growth(megabytes << 20)), as_json)
+
+
+@service.command()
+def waits(
+    job: Annotated[list[str] | None, typer.Option(help="Such as coordinates, losses or votes; by default all.")] = None,
+    seconds: Annotated[int, typer.Option(min=1, help="For each job.")] = 20,
+    as_json: Json = False,
+) -> None:
+    """How long a one-row query takes while another key runs the largest job that it may."""
+    from ...bench import fairness
+
+    found = dict(fairness.waits(seconds, job or ()))
+    lines = {
+        name: f"median {w.median_ms:.0f} ms, p99 {w.p99_ms:.0f} ms, most {w.most_ms:.0f} ms"
+        for name, w in found.items()
+    }
+    output.result({name: asdict(one) for name, one in found.items()}, as_json, output.table(lines))
+
+
+@service.command()
+def peaks(
+    megabytes: Annotated[int, typer.Option(min=64, max=16_000, help="The oracle's `memory`.")] = 256,
+    as_json: Json = False,
+) -> None:
+    """An oracle's memory under long sequences, large images and oversized requests."""
+    from ...bench import fairness
+
+    found = dict(fairness.peaks(megabytes << 20))
+    lines = {name: f"{peak.share:.2f} of the memory; {peak.outcome}" for name, peak in found.items()}
+    output.result({name: asdict(peak) for name, peak in found.items()}, as_json, output.table(lines))

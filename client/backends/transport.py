@@ -20,7 +20,7 @@ from ...protos import codec, errors
 from ...protos import oracle_pb2 as pb
 from .backend import Meter, assembled
 from .channels import Metadata
-from .offsets import in_full
+from .offsets import Bases, in_full
 from .replicas import Replica, Replicas, Stop
 from .splitting import Piece, pieces
 from .waiting import has_work, use_the_wait
@@ -58,6 +58,7 @@ class OracleBackend:
         self.description = Description.from_proto(reply)
         self._model = pb.ModelRequest(model=self.description.name, version=self.description.version)
         self._parallel = parallel or max(len(replicas.members), self.description.replicas)
+        self._bases = Bases()
         self._ceiling = 0.0  # what the meter would read at the end of the owner's budget, when that was last asked
 
     def remaining(self) -> int | None:
@@ -109,7 +110,7 @@ class OracleBackend:
         return self.meter.spent + evaluations <= self._ceiling
 
     def _answer(self, request: _Request) -> list[Answer]:
-        offset = request.query.offset
+        offset = self._bases.rebased(request.query.offset, self.description)
 
         def attempt(replica: Replica) -> list[Answer]:
             sent = replica.offsets.shortest(offset, self.description)
@@ -135,7 +136,7 @@ class OracleBackend:
         message.version = self.description.revision if seeded else self._model.version
         self.meter.count(bytes_sent=(size := message.ByteSize()))
         small = size <= codec.MESSAGE_BYTES and query.evaluations <= _QUICK_EVALUATIONS
-        call, blocks = None, []
+        call, blocks, earlier = None, [], request.charged
         try:
             if not (small and request.stop is None and is_quick(query, self.description)):
                 sent = threading.Event()
@@ -158,6 +159,10 @@ class OracleBackend:
                 else:
                     blocks.append(Answer.from_proto(reply))
         except grpc.RpcError as raw:
+            # A QuickQuery that fails has no replies to tell of its charge.
+            if request.charged == earlier and (charged := errors.charge_of(raw)):
+                request.charged += charged
+                self.meter.count(evaluations=charged)
             error = errors.from_rpc_error(raw, replica.address)
             if isinstance(error, errors.NotCached):
                 raise error from None

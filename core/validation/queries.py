@@ -3,13 +3,15 @@
 import math
 from dataclasses import replace
 
+from ...protos import oracle_pb2 as pb
 from ...protos.codec import MESSAGE_BYTES
 from ...protos.errors import (
     InvalidArgument,
     NotPermitted,
     TooLarge,
 )
-from ..description import FREE, Description
+from ..description import FREE, Description, Input
+from ..offset import LEAST_STEP_VALUES
 from ..query import Query
 from .moves import checked_noise, checked_offset, checked_probes
 from .tensors import checked_inputs, checked_targets
@@ -46,13 +48,36 @@ def checked(query: Query, model: Description) -> Query:
 def require_within_limits(query: Query, model: Description) -> None:
     """For one request. The client splits a larger query by itself."""
     row_values = query.rows * (query.draws + query.want_outputs * abs(math.prod(model.output_shape)))
-    for what, amount, limit in (
+    _require_at_most(
         ("rows", query.rows, model.limits.rows),
+        ("pixels or positions in a row", _area(query, model), model.limits.area),
         ("probes", query.differences_shape[0], model.limits.probes),
         ("draws", query.draws, model.limits.probes),
         ("values in its answer", math.prod(query.differences_shape) + row_values, model.limits.reply_values),
         ("values in its offset's steps", query.offset.work(model), model.limits.step_values),
-    ):
+    )
+
+
+def require_few_seeds(request: pb.QueryRequest, model: Description) -> None:
+    """Before a request is decoded, since a seed takes five times the memory in Python that it does on the wire."""
+    probes = max(len(request.weight_directions.seeds), len(request.input_probes.directions.seeds))
+    steps = max(len(request.offset.steps.seeds), len(request.offset.sizes))
+    _require_at_most(
+        ("probes", probes, model.limits.probes),
+        ("values in its offset's steps, at least", steps * LEAST_STEP_VALUES, model.limits.step_values),
+    )
+
+
+def _area(query: Query, model: Description) -> int:
+    def of(spec: Input) -> int:
+        sizes = zip(query.inputs[spec.name].shape[1:], spec.shape, strict=True)
+        return math.prod(sorted(size for size, declared in sizes if declared == FREE)[-2:])
+
+    return max((of(spec) for spec in model.inputs if FREE in spec.shape), default=1)
+
+
+def _require_at_most(*amounts: tuple[str, int, int]) -> None:
+    for what, amount, limit in amounts:
         if amount > limit:
             raise TooLarge(f"the query has {amount:,} {what}; the limit is {limit:,}")
 

@@ -55,7 +55,8 @@ def run(
     for node in program.nodes:
         if node not in attrs:
             attrs[node] = (*node.attrs, *((key, setting(values[name])) for key, name in node.late))
-        if node.output not in known:
+        # Not `known`, to which a pass on another thread may have added since.
+        if node.output not in values:
             operands, settings = [_as(dtype, values[name]) for name in node.inputs], dict(attrs[node])
             if node.op in LOOKUPS:
                 bad_indices[node] = out_of_range(node.op, operands, settings)

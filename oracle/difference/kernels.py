@@ -42,6 +42,11 @@ class Kernels:
             compiler().prepare()
 
     @property
+    def waits(self) -> bool:
+        """Whether a query may have to wait for the compiler."""
+        return self._compile == "always"
+
+    @property
     def delivered(self) -> int:
         """How many kernels this model had asked for when the compiler was last idle. Other models' do not count."""
         if not compiler().busy:

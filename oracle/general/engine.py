@@ -52,7 +52,7 @@ class GeneralEngine:
             values |= stage.session(values)
             if probes is None:
                 values = _still_needed(values, stages[number + 1 :], self.output)
-        return GeneralPass(self, stages, values, self.survey.growth(inputs))
+        return GeneralPass(self, stages, values, self.survey.row_sizes(inputs).largest)
 
     def _moves_all(self, probes: Probes | None) -> bool:
         """Whether every pass is a whole one, so that cuts would only slow it."""
@@ -62,10 +62,11 @@ class GeneralEngine:
 
 
 class GeneralPass:
-    def __init__(self, engine: GeneralEngine, stages: Sequence[Stage], values: Tensors, growth: float) -> None:
+    def __init__(self, engine: GeneralEngine, stages: Sequence[Stage], values: Tensors, largest: int) -> None:
+        """`largest` is the size of one row of the largest tensor."""
         self._engine, self._stages, self._values = engine, stages, values
         self.output = values[engine.output]
-        self._largest = int(len(self.output) * engine.survey.largest_per_row * growth) + 1
+        self._largest = len(self.output) * largest
 
     def stack(self, group: Group) -> int:
         own = sum(self._values[name].numel() for name in group.names if group.source)

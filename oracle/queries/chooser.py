@@ -8,6 +8,7 @@ import functools
 import itertools
 import logging
 import math
+import threading
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -78,6 +79,7 @@ class Chooser:
         self.answered: Counter[Way] = Counter()
         self._records: OrderedDict[Hashable, _Record] = OrderedDict()
         self._agreed: OrderedDict[Hashable, None] = OrderedDict({agreed: None})
+        self._lock = threading.Lock()
 
     @property
     def shares(self) -> dict[Way, float]:
@@ -92,8 +94,11 @@ class Chooser:
             # That may be so of these rows alone, so it is not remembered.
             _warn_once(plan.model.description.name, shapes)
             return Choice(self, chunk, None)
-        _recalled(self._agreed, shapes, lambda: None)
-        return Choice(self, chunk, _recalled(self._records, _kind(chunk), _Record))
+        kind = _kind(chunk)
+        with self._lock:
+            _recalled(self._agreed, shapes, lambda: None)
+            record = _recalled(self._records, kind, _Record)
+        return Choice(self, chunk, record)
 
 
 @functools.lru_cache(_MOST_RECORDS)
@@ -109,7 +114,10 @@ def _recalled(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[],
 
 
 def _kind(chunk: Chunk) -> Hashable:
-    """Queries of one kind have about the same errors and speeds. No caller's queries vouch for another's."""
+    """Queries of one kind have about the same errors and speeds. No caller's queries vouch for another's.
+
+    Express queries are kinds of their own, so that only one thread at a time works on a record.
+    """
     query, probes = chunk.plan.query, chunk.plan.query.probes
     assert probes is not None
     step = query.mu
@@ -120,7 +128,8 @@ def _kind(chunk: Chunk) -> Hashable:
     largest = max((max(float(x.amax()), -float(x.amin())) for x in floats), default=0)
     values = sum(x.numel() for x in chunk.inputs.values())
     sizes = _bucket(step, 10), _bucket(largest, 16), _bucket(values, 4)
-    return chunk.plan.caller, type(probes).__name__, moved, query.loss, query.per_row, query.curvature, sizes
+    asker = chunk.plan.caller, chunk.plan.express
+    return asker, type(probes).__name__, moved, query.loss, query.per_row, query.curvature, sizes
 
 
 def _bucket(size: float, ratio: int) -> int | None:

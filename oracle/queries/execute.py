@@ -1,5 +1,6 @@
 """Answering a checked query: rows in chunks that fit, and probes in stacks."""
 
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ from ..hardware import is_out_of_memory
 from .chooser import Choice
 from .chunk import Chunk, Way
 from .plan import Plan
+
+# While short queries are waiting, a piece of work is so many times smaller.
+_HASTE = 8
 
 
 def answer(plan: Plan, offset: Tensors) -> Iterator[Answer]:
@@ -44,10 +48,12 @@ class _Answering:
         waiting = [_Rest(0, query.rows, query.wants_base)]
         while waiting:
             rest = waiting.pop()
-            if rest.rows > self._most_rows:
-                later = replace(rest, first_row=rest.first_row + self._most_rows, rows=rest.rows - self._most_rows)
-                waiting.append(later)
-                rest.rows = self._most_rows
+            most = self._most_rows
+            if divisible and query.probes is None and self._is_hurried():
+                most = math.ceil(most / _HASTE)
+            if rest.rows > most:
+                waiting.append(replace(rest, first_row=rest.first_row + most, rows=rest.rows - most))
+                rest.rows = most
             try:
                 yield from self._rows(rest)
                 continue
@@ -72,7 +78,7 @@ class _Answering:
         plan, held = self._plan, self._plan.model.held
         rows = slice(rest.first_row, rest.first_row + rest.rows)
         if self._query.probes is None:
-            yield Chunk(plan, self._offset, rows).unprobed(Way.PLAIN)
+            yield self._counted(Chunk(plan, self._offset, rows).unprobed(Way.PLAIN), rest.rows)
             return
         size = rest.rows * plan.kept_bytes_a_row + sum(delta.nbytes for delta in self._offset.values())
 
@@ -82,18 +88,32 @@ class _Answering:
         def choice() -> Choice:
             return held.get(self, size, started)
 
-        def most(group: Group) -> int:
-            return min(choice().stack(group), self._most_probes)
+        def most(hurried: bool, group: Group) -> int:
+            return min(math.ceil(choice().stack(group) / (_HASTE if hurried else 1)), self._most_probes)
 
         try:
-            unprobed, rest.unprobed = choice().unprobed() if rest.unprobed else Answer(), False
+            unprobed = self._counted(choice().unprobed(), rest.rows) if rest.unprobed else Answer()
+            rest.unprobed = False
             yield unprobed
-            for stack in stacks(self._groups_left(rest), most):
-                rest.stack = sum(group.count for group in stack)
-                yield self._block(choice().differences(stack), rest)
-                rest.probe += rest.stack
+            while rest.probe < len(self._query.probes):
+                hurried = self._is_hurried()
+                for stack in stacks(self._groups_left(rest), functools.partial(most, hurried)):
+                    rest.stack = sum(group.count for group in stack)
+                    differences = choice().differences(stack)
+                    yield self._counted(self._block(differences, rest), rest.stack * differences.shape[1] * rest.rows)
+                    rest.probe += rest.stack
+                    if self._is_hurried() != hurried:
+                        break
         finally:
             held.drop(self)
+
+    def _is_hurried(self) -> bool:
+        # The size of a batch can change its last bits.
+        return not self._plan.model.deterministic and self._plan.hurried()
+
+    def _counted(self, block: Answer, evaluations: int) -> Answer:
+        self._plan.effort.evaluations += evaluations
+        return block
 
     def _groups_left(self, rest: "_Rest") -> Iterator[Group]:
         done = rest.probe

@@ -1,8 +1,8 @@
 """How a checked query will be run: the engine whose memory it needs, and how many rows go at once."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -19,9 +19,20 @@ from ..mounting import Mount
 _MOST_ROWS = 16_384
 
 
+@dataclass
+class Effort:
+    """The evaluations that have been computed for a query, whether or not they have been sent."""
+
+    evaluations: int = 0
+
+
 @dataclass(frozen=True)
 class Plan:
-    """`chunk` is a number of rows. `caller` is the key that asks."""
+    """`chunk` is a number of rows. `caller` is the key that asks.
+
+    A `light` query may run beside others, and an `express` one does. While `hurried` says so, short queries are waiting
+    for this one's turns, which should therefore be short too.
+    """
 
     model: Model
     query: Query
@@ -30,6 +41,10 @@ class Plan:
     mount: Mount
     kept_bytes_a_row: int
     caller: str
+    light: bool
+    express: bool = False
+    hurried: Callable[[], bool] = bool
+    effort: Effort = field(default_factory=Effort)
 
     @property
     def probes_front_ends(self) -> bool:
@@ -55,10 +70,10 @@ def plan(model: Model, query: Query, mount: Mount | None = None, caller: str = "
     plain = query.probes is None or _probes_front_ends(query, mount)
     engine = model.general if plain else model.difference or model.general
     facts, fixed = model.prepared.survey, model.prepared.trial.fixed_rows
-    growth = facts.growth(query.inputs)
-    kept = 0 if plain else model.kept_per_row
-    sizes = math.ceil(facts.largest_per_row * growth), math.ceil(kept * growth)
-    fitting, together = engine.hardware.rows_that_fit(*sizes), 1 if facts.independent_rows else query.rows
+    row = facts.row_sizes(query.inputs)
+    sizes = row.largest, 0 if plain else math.ceil(model.kept_per_row * row.growth) + row.excess
+    fitting = engine.hardware.rows_that_fit(*sizes, probed=query.probes is not None)
+    together = 1 if facts.independent_rows else query.rows
     if fixed and together > 1 and query.rows != fixed:
         raise WrongShape(f"the model mixes its rows, and takes exactly {fixed} of them")
     if together > fitting:
@@ -71,7 +86,13 @@ def plan(model: Model, query: Query, mount: Mount | None = None, caller: str = "
     rows = query.rows * max(query.draws, query.label_draws)
     # The rules may keep a copy of each value in 16 bits.
     kept_bytes = sizes[1] * (4 if model.chooser.narrow == torch.float32 else 6)
-    return Plan(model, query, engine, fixed or next(evenly(rows, chunk)).stop, mount, kept_bytes, caller)
+    chunk = fixed or next(evenly(rows, chunk)).stop
+    # A probe also needs the unprobed pass, and a direction reads the weights once more.
+    passes = math.ceil(rows / chunk) * (1 + (len(query.probes) if isinstance(query.probes, WeightDirections) else 0))
+    values = (query.evaluations + (fixed or query.rows)) * row.total + passes * facts.weights
+    waits = isinstance(engine, DifferenceEngine) and engine.kernels.waits
+    light = not waits and engine.hardware.is_light(values + query.offset.work(model.description))
+    return Plan(model, query, engine, chunk, mount, kept_bytes, caller, light)
 
 
 def _sharing(model: Model, probes: Probes | None) -> tuple[int, int]:

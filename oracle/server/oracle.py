@@ -41,7 +41,7 @@ class Oracle:
         self.guard = Guard(settings, Keys(self.database) if settings.keys else None)
         self._service = Service(models, settings, self._ledger(settings), self.guard)
         self._private = PrivateService(private, self._service.ledger, self.guard, settings.keys)
-        self.threads = ThreadPoolExecutor(settings.queue + _SPARE_THREADS, "zoracle-call")
+        self.threads = ThreadPoolExecutor(self.guard.places + _SPARE_THREADS, "zoracle-call")
 
     @property
     def models(self) -> Mapping[str, Model]:
@@ -92,6 +92,8 @@ class Oracle:
 
     def close(self) -> None:
         self.threads.shutdown()
+        self._service.close()
+        self.guard.close()
         self.database.close()
 
     def __enter__(self) -> Self:

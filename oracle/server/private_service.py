@@ -38,12 +38,12 @@ class PrivateService:
 
     def _describe(self, messages: Messages, context: grpc.ServicerContext) -> pb.PrivateDescription:
         with self._guard.call("PrivateDescribe", context) as (call, _):
-            ensemble, _ = self._chosen(codec.parsed(oracle_pb2.ModelRequest, next(messages, b"")).model, call)
+            ensemble, _ = self._named(messages, call)
             return ensemble.description.to_proto()
 
     def _budget(self, messages: Messages, context: grpc.ServicerContext) -> pb.PrivateBudget:
         with self._guard.call("PrivateGetBudget", context) as (call, _):
-            ensemble, caller = self._chosen(codec.parsed(oracle_pb2.ModelRequest, next(messages, b"")).model, call)
+            ensemble, caller = self._named(messages, call)
             left = self._data_sets.budget(ensemble.description.data_set, caller.key if self._shares else None)
             evaluations = self.ledger.remaining(caller.key, call.model)
             return pb.PrivateBudget(
@@ -96,7 +96,7 @@ class PrivateService:
     def _read(self, messages: Messages, call: Call) -> tuple[pb.PrivateRequest, int]:
         data = bytearray()
         most = max((one.description.model.limits.request_bytes for one in self.models.values()), default=1 << 12)
-        for message in messages:
+        for message in call.received(messages):
             if not (part := codec.parsed(pb.Part, message).data):
                 raise errors.InvalidArgument("a part of the request is empty")
             require_bytes(len(data) + len(part), most)
@@ -107,6 +107,9 @@ class PrivateService:
         if not request.request_id:
             raise errors.InvalidArgument("a private query needs a request id, so that a retry is not charged again")
         return request, len(data)
+
+    def _named(self, messages: Messages, call: Call) -> tuple[Ensemble, Caller]:
+        return self._chosen(codec.parsed(oracle_pb2.ModelRequest, next(call.received(messages), b"")).model, call)
 
     def _chosen(self, name: str, call: Call) -> tuple[Ensemble, Caller]:
         """The key is looked up again, so that a call that was opened and left waiting does not outlast a revocation."""

@@ -1,66 +1,122 @@
-"""Sharing one oracle among callers: who gets into the queue, and who computes next."""
+"""Who computes next.
+
+Work takes turns in the main lane. A turn there can be long, since a pass cannot be interrupted, so light queries have
+an express lane, which runs beside it.
+"""
 
 import contextlib
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 from ...core.query import Answer
-from ...protos.errors import Busy
+from ..queries.plan import Plan
 
 # Long enough that a small query needs one turn, and short enough that it hardly waits for another's.
 _TURN_SECONDS = 0.02
+# A call that waits for its turn, or for the end of it, gives an empty block this often.
+_SIGN_OF_LIFE_SECONDS = 2.0
+# After a short query in the main lane, other callers' turns are kept short for a while, since more may follow.
+_SHORT_SECONDS, _HURRY_SECONDS = 0.25, 5.0
 
-# Runs the work of one turn, and passes on whether more is left.
-Compute = Callable[[Callable[[], bool]], bool]
-
-
-class Queue:
-    """The calls in progress. One too many is refused at once: waiting would hold a thread, and its request's memory."""
-
-    def __init__(self, most: int, most_per_caller: int, most_bytes: int) -> None:
-        self._most, self._most_per_caller, self._most_bytes = most, most_per_caller, most_bytes
-        self._calls: Counter[str] = Counter()
-        self._bytes: Counter[str] = Counter()
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        with self._lock:
-            return self._calls.total()
-
-    @contextlib.contextmanager
-    def place(self, caller: str) -> Iterator[Callable[[int], None]]:
-        """Gives a function to tell the size of the request so far."""
-        size = 0
-
-        def grown(to: int) -> None:
-            nonlocal size
-            with self._lock:
-                # No caller gets more than half, unless for its only request.
-                own, more = self._bytes[caller], to - size
-                if self._bytes.total() + more > self._most_bytes or (own > size and own + more > self._most_bytes // 2):
-                    raise Busy("the oracle holds as many bytes of requests as it may; try again shortly")
-                self._bytes[caller] += more
-                size = to
-
-        with self._lock:
-            if self._calls[caller] >= self._most_per_caller:
-                raise Busy(f"you have {self._most_per_caller} calls in progress, which is the oracle's limit")
-            if self._calls.total() >= self._most:
-                raise Busy(f"the oracle has {self._most} calls in progress, which is its limit; try again shortly")
-            self._calls[caller] += 1
-        try:
-            yield grown
-        finally:
-            with self._lock:
-                self._calls[caller] -= 1
-                self._bytes[caller] -= size
-                if not self._calls[caller]:
-                    del self._calls[caller], self._bytes[caller]
+Work = Callable[[Plan], Iterator[Answer]]
 
 
 class Scheduler:
+    """For up to `calls` at once. `close` it when they have ended."""
+
+    def __init__(self, calls: int) -> None:
+        self._main, self._express = _Lane(), _Lane()
+        self._waiters = ThreadPoolExecutor(calls, "zoracle-turn")
+        self._in_main: Counter[str] = Counter()
+        self._short_until: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def shared(self, plan: Plan, work: Work, caller: str, wanted: Callable[[], bool]) -> Iterator[Answer]:
+        """The blocks of the plan's `work`, while they are `wanted`.
+
+        They leave between turns, so a slow reader holds none.
+        """
+        query, hardware = plan.query, plan.engine.hardware
+        with self._lock:
+            is_shared = self._in_main.total() > self._in_main[caller]
+        # Probes are faster on the thread that is used to them, but to wake it can take as long as one plain pass.
+        if plan.light and (is_shared or (query.probes is None and query.evaluations == query.rows)):
+            turns = _Turns(work(replace(plan, express=True)), wanted)
+            while turns.more:
+                self._express.run(caller, lambda: turns.take(hardware.compute_here))
+                yield from turns.done()
+            return
+
+        turns = _Turns(work(replace(plan, hurried=lambda: self._is_hurried(caller))), wanted)
+        with self._counted(caller):
+            while turns.more:
+                # Another thread waits in the lane, since this one may be held up by its reader just as its turn comes.
+                turn = self._waiters.submit(self._main.run, caller, lambda: turns.take(hardware.compute))
+                try:
+                    while not wait([turn], _SIGN_OF_LIFE_SECONDS).done:
+                        yield Answer()
+                finally:
+                    wait([turn])
+                turn.result()
+                yield from turns.done()
+        if turns.were_short:
+            now = time.monotonic()
+            recent = {other: until for other, until in self._short_until.items() if until > now}
+            self._short_until = recent | {caller: now + _HURRY_SECONDS}
+
+    def close(self) -> None:
+        self._waiters.shutdown()
+
+    def _is_hurried(self, caller: str) -> bool:
+        return any(other != caller and time.monotonic() < until for other, until in self._short_until.items())
+
+    @contextlib.contextmanager
+    def _counted(self, caller: str) -> Iterator[None]:
+        with self._lock:
+            self._in_main[caller] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._in_main -= Counter([caller])
+
+
+class _Turns:
+    """One call's work, a turn at a time."""
+
+    def __init__(self, work: Iterator[Answer], wanted: Callable[[], bool]) -> None:
+        self._work, self._wanted = work, wanted
+        self._blocks: list[Answer] = []
+        self._seconds = 0.0
+        self.more = True
+
+    @property
+    def were_short(self) -> bool:
+        return self._seconds < _SHORT_SECONDS
+
+    def take(self, compute: Callable[[Callable[[], bool]], bool]) -> None:
+        self.more = self._wanted() and compute(self._advance)
+
+    def done(self) -> list[Answer]:
+        """The blocks of the last turn."""
+        blocks, self._blocks = self._blocks, []
+        return blocks
+
+    def _advance(self) -> bool:
+        began, more = time.monotonic(), False
+        for block in self._work:
+            self._blocks.append(block)
+            if more := time.monotonic() - began > _TURN_SECONDS:
+                break
+        self._seconds += time.monotonic() - began
+        return more
+
+
+class _Lane:
     """Callers compute in rotation, however many calls each has open."""
 
     def __init__(self) -> None:
@@ -68,29 +124,7 @@ class Scheduler:
         self._waiting: dict[str, deque[threading.Lock]] = {}
         self._lock = threading.Lock()
 
-    def shared(
-        self, work: Iterator[Answer], caller: str, compute: Compute, wanted: Callable[[], bool]
-    ) -> Iterator[Answer]:
-        """The blocks of `work`, while they are `wanted`. They leave between turns, so a slow reader holds none."""
-        blocks: list[Answer] = []
-
-        def some() -> bool:
-            until = time.monotonic() + _TURN_SECONDS
-            for block in work:
-                blocks.append(block)
-                if time.monotonic() > until:
-                    return True
-            return False
-
-        more = True
-        while more:
-            with self._turn(caller):
-                more = wanted() and compute(some)
-            yield from blocks
-            blocks.clear()
-
-    @contextlib.contextmanager
-    def _turn(self, caller: str) -> Iterator[None]:
+    def run(self, caller: str, turn: Callable[[], None]) -> None:
         mine = threading.Lock()
         mine.acquire()
         with self._lock:
@@ -99,7 +133,7 @@ class Scheduler:
         if not first:
             mine.acquire()
         try:
-            yield
+            turn()
         finally:
             with self._lock:
                 others = self._waiting.pop(caller)

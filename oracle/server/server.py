@@ -110,8 +110,8 @@ class Server:
         )
 
         def guarded(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
-            with self.oracle.guard.call("Reflection", context):
-                yield from stock.ServerReflectionInfo(requests, context)
+            with self.oracle.guard.call("Reflection", context) as (call, _):
+                yield from call.sent(stock.ServerReflectionInfo(call.received(requests), context))
 
         method: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(
             service.on(self.oracle.threads, guarded),

@@ -1,6 +1,7 @@
 """The gRPC methods: each translates and delegates."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import time
@@ -12,7 +13,7 @@ from typing import Any
 import grpc
 
 from ...core.query import Answer, Query
-from ...core.validation import checked, is_quick, require_within_limits
+from ...core.validation import checked, is_quick, require_few_seeds, require_within_limits
 from ...protos import codec, errors
 from ...protos import oracle_pb2 as pb
 from ..ledger import Caller, Charge, Ledger, Order
@@ -23,6 +24,7 @@ from ..queries.plan import Plan, plan
 from ..settings import OracleSettings
 from . import streaming
 from .access import View, view
+from .admission import FreeFailures
 from .guard import Call, Guard
 from .monitoring import note
 from .scheduler import Scheduler
@@ -39,8 +41,12 @@ class Service:
 
     def __init__(self, models: Mapping[str, Model], settings: OracleSettings, ledger: Ledger, guard: Guard) -> None:
         self.models, self.ledger, self.private = models, ledger, tuple(settings.private)
-        self._guard, self._replicas, self._scheduler = guard, settings.replicas, Scheduler()
-        self._queue_bytes = settings.queue_bytes
+        self._guard, self._replicas, self._queue_bytes = guard, settings.replicas, settings.queue_bytes
+        self._scheduler = Scheduler(guard.places)
+        self._failures = FreeFailures(settings.free_failures)
+
+    def close(self) -> None:
+        self._scheduler.close()
 
     def handler(self, threads: ThreadPoolExecutor) -> grpc.GenericRpcHandler:
         """Every request is taken as a stream of bytes: gRPC would read and parse a unary one before its key is seen."""
@@ -55,36 +61,34 @@ class Service:
         return grpc.method_handlers_generic_handler(NAME, methods)
 
     def _describe(self, messages: Messages, context: grpc.ServicerContext) -> pb.Description:
-        with self._asking("Describe", messages, context) as (seen, _):
+        with self._asking("Describe", messages, context) as (seen, _, _):
             return replace(seen.description, replicas=self._replicas).to_proto()
 
     def _budget(self, messages: Messages, context: grpc.ServicerContext) -> pb.Budget:
-        with self._asking("GetBudget", messages, context) as (seen, caller):
+        with self._asking("GetBudget", messages, context) as (seen, _, caller):
             return pb.Budget(remaining=self.ledger.remaining(caller.key, seen.description.name))
 
     def _weights(self, messages: Messages, context: grpc.ServicerContext) -> Iterator[pb.WeightsReply]:
-        with self._asking("GetWeights", messages, context) as (seen, _):
+        with self._asking("GetWeights", messages, context) as (seen, call, _):
             if not seen.description.weights_shared:
                 raise errors.NotPermitted("the owner does not share the model's weights with you")
-            for name in seen.description.tunable:
-                real = seen.model.real_names.get(name, name)
-                weight = seen.model.general.weights[real].float().cpu() + seen.mount.offset.get(real, 0)
-                for values in weight.flatten().split(codec.MESSAGE_BYTES // 4):
-                    yield pb.WeightsReply(name=name, values=codec.encode(values))
+            yield from call.sent(_shared_weights(seen))
 
     def _query(self, messages: Messages, context: grpc.ServicerContext) -> Iterator[pb.QueryReply]:
         with self._guard.call("Query", context) as (call, caller):
-            yield from self._answered(messages, call, caller, streams=True)
+            yield from call.sent(self._answered(messages, call, caller, streams=True))
 
     def _quick_query(self, messages: Messages, context: grpc.ServicerContext) -> pb.QueryReplies:
         with self._guard.call("QuickQuery", context) as (call, caller):
             return pb.QueryReplies(replies=list(self._answered(messages, call, caller, streams=False)))
 
     @contextlib.contextmanager
-    def _asking(self, method: str, messages: Messages, context: grpc.ServicerContext) -> Iterator[tuple[View, Caller]]:
+    def _asking(
+        self, method: str, messages: Messages, context: grpc.ServicerContext
+    ) -> Iterator[tuple[View, Call, Caller]]:
         with self._guard.call(method, context) as (call, caller):
-            began, request = time.monotonic(), codec.parsed(pb.ModelRequest, next(messages, b""))
-            yield self._view(request, call, caller, began), caller
+            began, request = time.monotonic(), codec.parsed(pb.ModelRequest, next(call.received(messages), b""))
+            yield self._view(request, call, caller, began), call, caller
 
     def _view(self, request: pb.ModelRequest | pb.QueryRequest, call: Call, caller: Caller, began: float) -> View:
         # A call that was opened and left waiting must not outlast a revocation.
@@ -100,20 +104,19 @@ class Service:
         if not streams and not is_quick(query, seen.description):
             raise errors.TooLarge("the answer may not fit in one message; use Query")
         planned = plan(seen.model, query, seen.mount, caller.key)
-        work = _work(planned, seen.model.offsets.find(query.offset, caller.key))
-        hardware = planned.engine.hardware
-        one_pass = not streams and query.probes is None and query.evaluations == query.rows
-        compute = hardware.compute_here if one_pass else hardware.compute
+        work = functools.partial(_work, seen.model.offsets.find(query.offset, caller.key))
         ledger = self.ledger
         charge = ledger.charge(order)
         call.charged, answered = charge.evaluations, 0
         try:
             yield pb.QueryReply(charged=charge.evaluations)
-            for block in streaming.messages(self._scheduler.shared(work, call.who, compute, call.context.is_active)):
+            for block in streaming.messages(self._scheduler.shared(planned, work, call.who, call.context.is_active)):
                 answered += _evaluations(block, query) if streams else 0
                 yield block.to_proto()
         except Exception:
-            if refund := self._refunded(charge, charge.evaluations - answered):
+            computed = planned.effort.evaluations
+            is_free = computed <= answered or not charge.evaluations or self._failures.take(caller.key)
+            if refund := self._refunded(charge, charge.evaluations - (answered if is_free else computed)):
                 call.charged -= refund
                 yield pb.QueryReply(charged=-refund)
             raise
@@ -127,11 +130,12 @@ class Service:
 
         limits = (model.description.limits.request_bytes for model in self.models.values())
         began, most = time.monotonic(), max(limits, default=codec.MESSAGE_BYTES)
-        request, size = codec.joined(messages, receiving)
+        request, size = codec.joined(call.received(messages), receiving)
         seen = self._view(request, call, caller, began)
         require_bytes(size, seen.description.limits.request_bytes)
         require_request_id(request.request_id)
         call.request_id = request.request_id
+        require_few_seeds(request, seen.description)
         query = checked(Query.from_proto(request), seen.description)
         require_within_limits(query, seen.description)
         if query.offset.sizes or query.offset.cached:
@@ -183,7 +187,15 @@ def require_bytes(size: int, limit: int) -> None:
         raise errors.TooLarge(f"the request is over the limit of {limit:,} bytes")
 
 
-def _work(plan: Plan, expansion: Expansion) -> Iterator[Answer]:
+def _shared_weights(seen: View) -> Iterator[pb.WeightsReply]:
+    for name in seen.description.tunable:
+        real = seen.model.real_names.get(name, name)
+        weight = seen.model.general.weights[real].float().cpu() + seen.mount.offset.get(real, 0)
+        for values in weight.flatten().split(codec.MESSAGE_BYTES // 4):
+            yield pb.WeightsReply(name=name, values=codec.encode(values))
+
+
+def _work(expansion: Expansion, plan: Plan) -> Iterator[Answer]:
     offset = yield from expansion
     yield from votes.answer(plan, offset)
 

@@ -1,9 +1,7 @@
 """The device that a model runs on, and how much to give it at once."""
 
 import contextlib
-import ctypes
 import functools
-import platform
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +15,7 @@ from ..core.devices import tried_device, without_tf32
 from ..core.messages import first_line
 from ..core.runtime import NoCuda, openmp_release, shrink_arena
 from ..protos.errors import Unreachable
+from .allocator import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -116,7 +115,7 @@ class Hardware:
         release = openmp_release()
         if self.device.type != "cpu" or release is None:
             return self.compute(work)
-        _keep_freed_memory()
+        keep_freed_memory()
         try:
             return work()
         finally:
@@ -162,15 +161,4 @@ def is_out_of_memory(error: BaseException) -> bool:
 @functools.cache
 def _worker() -> ThreadPoolExecutor:
     # Every thread that calls torch gets a team of OpenMP threads of its own, and the teams slow each other.
-    return ThreadPoolExecutor(1, "zoracle-compute", _keep_freed_memory)
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the system, and faulting the next one in can double a pass."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold, arena_max = -1, -2, -3, -8  # from malloc.h
-        # With an arena for each thread, every call's thread would keep the largest request that it had seen.
-        settings = {trim_threshold: 512 << 20, top_pad: 64 << 20, mmap_threshold: 32 << 20, arena_max: 2}
-        for parameter, size in settings.items():
-            ctypes.CDLL(None).mallopt(parameter, size)
+    return ThreadPoolExecutor(1, "zoracle-compute", keep_freed_memory)

@@ -12,6 +12,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 from ...core.plugin import summed
 from ...core.query import Answer
 from ...protos.errors import TooLarge
+from ..allocator import sparing
 from ..engine import Group, Tensors, stacks
 from ..hardware import is_out_of_memory
 from .chooser import Choice
@@ -30,7 +31,8 @@ def answer(plan: Plan, offset: Tensors) -> Iterator[Answer]:
     real, device = plan.model.real_names, plan.engine.device
     own = {real.get(name, name): delta.to(device) for name, delta in offset.items()}
     whole = summed({name: x.to(device) for name, x in plan.mount.offset.items()}, own)
-    yield from _Answering(plan, whole).blocks()
+    blocks = _Answering(plan, whole).blocks()
+    yield from iter(sparing()(lambda: next(blocks, None)), None) if plan.tight else blocks
 
 
 class _Answering:

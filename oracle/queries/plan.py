@@ -31,7 +31,7 @@ class Plan:
     """`chunk` is a number of rows. `caller` is the key that asks.
 
     A `light` query may run beside others, and an `express` one does. While `hurried` says so, short queries are waiting
-    for this one's turns, which should therefore be short too.
+    for this one's turns, which should therefore be short too. A `tight` one takes most of a CPU's memory setting.
     """
 
     model: Model
@@ -42,6 +42,7 @@ class Plan:
     kept_bytes_a_row: int
     caller: str
     light: bool
+    tight: bool
     express: bool = False
     hurried: Callable[[], bool] = bool
     effort: Effort = field(default_factory=Effort)
@@ -92,7 +93,8 @@ def plan(model: Model, query: Query, mount: Mount | None = None, caller: str = "
     values = (query.evaluations + (fixed or query.rows)) * row.total + passes * facts.weights
     waits = isinstance(engine, DifferenceEngine) and engine.kernels.waits
     light = not waits and engine.hardware.is_light(values + query.offset.work(model.description))
-    return Plan(model, query, engine, chunk, mount, kept_bytes, caller, light)
+    tight = engine.device.type == "cpu" and 3 * chunk >= fitting
+    return Plan(model, query, engine, chunk, mount, kept_bytes, caller, light, tight)
 
 
 def _sharing(model: Model, probes: Probes | None) -> tuple[int, int]:

@@ -119,7 +119,10 @@ def waits(seconds: float = 20, jobs: Sequence[str] = ()) -> Iterator[tuple[str, 
             connect(address, model="small", key=light) as model,
         ):
             x, y = torch.rand(1, *_DIGIT), [3]
-            calls = [lambda: model.loss(x, y), lambda: model.differences(x, y, seeds=range(4))]
+            calls: list[Callable[[], object]] = [
+                lambda: model.loss(x, y),
+                lambda: model.differences(x, y, seeds=range(4)),
+            ]
             for call in calls:
                 call()
             yield "alone", _timed(calls, min(seconds, 5))
@@ -185,7 +188,7 @@ class _Attention(nn.Module):
 
 
 def peaks(memory: int) -> Iterator[tuple[str, Peak]]:
-    """For sequences and images, the worst of a row that is far too large and of those about the largest that is taken."""
+    """For sequences and images, the worst of ever smaller rows, from a huge one to the first that is taken."""
     with tempfile.TemporaryDirectory() as folder:
         with seeded(0):
             attention, network = _Attention().eval(), ResNet().eval()

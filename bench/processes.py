@@ -20,6 +20,7 @@ from ..client import Unreachable, ZoracleError, connect
 from ..oracle import serve
 from ..oracle.hardware import Hardware
 from ..oracle.ledger import PERMISSIONS, Database, Keys
+from ..oracle.server.scheduler import freeze_imports
 from ..protos.errors import InvalidArgument
 
 _START_SECONDS = 60
@@ -86,6 +87,7 @@ def _serve(model: Path, core: int | None, busy: Any, options: dict[str, Any], pi
         torch.set_num_threads(1)
     if busy is not None:
         _time_the_engine(busy)
+    freeze_imports()
     try:
         with serve(model, **options) as server, contextlib.suppress(EOFError):
             pipe.send(server.address)

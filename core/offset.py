@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ..protos import oracle_pb2 as pb
-from ..protos.codec import decode_named, encode_named
+from ..protos.codec import decode_named, encode_named, listed
+from ..protos.parsing import Lifted
 from .description import Description
 from .devices import to_device
 from .probes import WeightDirections
@@ -83,9 +84,9 @@ class Offset:
         return pb.Offset(dense=encode_named(self.dense), cached=self.cached, steps=steps, sizes=self.sizes)
 
     @staticmethod
-    def from_proto(message: pb.Offset) -> "Offset":
-        dense = decode_named(message.dense, "the offset of")
-        return Offset(dense, directions_from_proto(message.steps), list(message.sizes), message.cached)
+    def from_proto(message: pb.Offset, lifted: Lifted | None = None) -> "Offset":
+        dense = decode_named(message.dense, "the offset of", lifted)
+        return Offset(dense, directions_from_proto(message.steps), listed(message.sizes), message.cached)
 
     def _chained(self, digests: list[bytes], seeds: Sequence[int], sizes: Sequence[float]) -> list[bytes]:
         space = hashlib.sha256(struct.pack("<QQ", self.steps.rank, self.steps.factor_seed))
@@ -108,5 +109,5 @@ def directions_to_proto(directions: WeightDirections) -> pb.WeightDirections:
 
 def directions_from_proto(message: pb.WeightDirections) -> WeightDirections:
     return WeightDirections(
-        list(message.seeds), dict(sorted(message.scales.items())), message.rank, message.factor_seed
+        listed(message.seeds), dict(sorted(message.scales.items())), message.rank, message.factor_seed
     )

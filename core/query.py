@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from ..protos import oracle_pb2 as pb
-from ..protos.codec import decode, decode_named, encode, encode_named
+from ..protos.codec import decode, decode_named, encode, encode_named, listed
 from ..protos.errors import InvalidArgument
+from ..protos.parsing import Lifted
 from .noise import Noise
 from .offset import Offset, directions_from_proto, directions_to_proto
 from .probes import (
@@ -93,20 +94,20 @@ class Query:
         return request
 
     @staticmethod
-    def from_proto(request: pb.QueryRequest) -> "Query":
+    def from_proto(request: pb.QueryRequest, lifted: Lifted | None = None) -> "Query":
         return Query(
-            inputs=decode_named(request.inputs, "input"),
-            targets=decode(request.targets, "y") if request.HasField("targets") else None,
+            inputs=decode_named(request.inputs, "input", lifted),
+            targets=decode(request.targets, "y", lifted) if request.HasField("targets") else None,
             loss=request.loss,
-            offset=Offset.from_proto(request.offset) if request.HasField("offset") else _NO_OFFSET,
+            offset=Offset.from_proto(request.offset, lifted) if request.HasField("offset") else _NO_OFFSET,
             want_labels=request.want_labels,
             want_losses=request.want_losses,
             want_outputs=request.want_outputs,
-            probes=_probes_from_proto(request),
+            probes=_probes_from_proto(request, lifted),
             mu=request.mu,
             central=request.central,
             per_row=request.per_row,
-            noise=_noise_from_proto(request.noise) if request.HasField("noise") else None,
+            noise=_noise_from_proto(request.noise, lifted) if request.HasField("noise") else None,
             tolerance=request.tolerance,
             curvature=request.curvature,
         )
@@ -145,8 +146,10 @@ def _noise_to_proto(noise: Noise) -> pb.Noise:
     return pb.Noise(input=noise.input, sigma=noise.sigma, seeds=seeds, first_draw=noise.first_draw, draws=noise.draws)
 
 
-def _noise_from_proto(noise: pb.Noise) -> Noise:
-    return Noise(noise.input, noise.sigma, decode(noise.seeds, "the noise's seeds"), noise.draws, noise.first_draw)
+def _noise_from_proto(noise: pb.Noise, lifted: Lifted | None) -> Noise:
+    return Noise(
+        noise.input, noise.sigma, decode(noise.seeds, "the noise's seeds", lifted), noise.draws, noise.first_draw
+    )
 
 
 def _probes_to_proto(probes: Probes) -> pb.QueryRequest:
@@ -166,21 +169,21 @@ def _probes_to_proto(probes: Probes) -> pb.QueryRequest:
     return pb.QueryRequest(input_probes=message)
 
 
-def _probes_from_proto(request: pb.QueryRequest) -> Probes | None:
+def _probes_from_proto(request: pb.QueryRequest, lifted: Lifted | None) -> Probes | None:
     message = request.input_probes
     match request.WhichOneof("probes"), message.WhichOneof("kind"):
         case None, _:
             return None
         case "weight_coordinates", _:
-            return WeightCoordinates(decode_named(request.weight_coordinates.indices, "the coordinates of"))
+            return WeightCoordinates(decode_named(request.weight_coordinates.indices, "the coordinates of", lifted))
         case "weight_directions", _:
             return directions_from_proto(request.weight_directions)
         case _, "coordinates":
-            return InputCoordinates(message.input, decode(message.coordinates, "the coordinates"))
+            return InputCoordinates(message.input, decode(message.coordinates, "the coordinates", lifted))
         case _, "directions":
-            return InputDirections(message.input, list(message.directions.seeds), message.directions.first_row)
+            return InputDirections(message.input, listed(message.directions.seeds), message.directions.first_row)
         case _, "cosines":
             return InputCosines(message.input, list(message.cosines.frequencies))
         case _, "basis":
-            return InputBasis(message.input, decode(message.basis, "the basis"))
+            return InputBasis(message.input, decode(message.basis, "the basis", lifted))
     raise InvalidArgument("input probes need coordinates, directions, cosines or a basis")

@@ -1,17 +1,17 @@
 """Tensors as messages, and large requests as fragments."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
-from google.protobuf.message import DecodeError, Message
 
 from . import oracle_pb2 as pb
-from .errors import InvalidArgument, TooLarge, WrongDtype, WrongShape
+from .errors import InvalidArgument, WrongDtype, WrongShape
+from .parsing import Lifted, parsed
 
-M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 # For each, its type in memory and on the wire. Any byte but 0 is true.
@@ -19,10 +19,7 @@ _NUMPY = {name: (np.dtype(name), np.dtype("uint8" if name == "bool" else name).n
 MAX_RANK = 8
 # Well under the 4 MiB that gRPC peers and proxies accept by default.
 MESSAGE_BYTES = 1 << 20
-# An offset and coordinates take about fifteen fields for each tunable tensor.
-_MOST_FIELDS = 1 << 18
-# Protobuf's wire types.
-_VARINT, _LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+_AT_ONCE = 1 << 14
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -36,7 +33,7 @@ def encode(tensor: torch.Tensor) -> pb.Tensor:
     return pb.Tensor(dtype=dtype_name(tensor), shape=array.shape, data=data)
 
 
-def decode(message: pb.Tensor, what: str) -> torch.Tensor:
+def decode(message: pb.Tensor, what: str, lifted: Lifted | None = None) -> torch.Tensor:
     """Read a tensor that a stranger may have sent; `what` names it in errors."""
     name, sizes = message.dtype, message.shape
     if name not in _NUMPY:
@@ -44,7 +41,8 @@ def decode(message: pb.Tensor, what: str) -> torch.Tensor:
     if len(sizes) > MAX_RANK:
         raise WrongShape(f"{what} has {len(sizes)} dimensions; the limit is {MAX_RANK}")
     dtype, stored = _NUMPY[name]
-    shape, data = sizes[:], message.data
+    shape, sent = sizes[:], message.data
+    data = lifted.data.pop(sent, sent) if lifted and lifted.data else sent
     # An empty tensor could otherwise claim dimensions whose product overflows.
     plausible = min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < 1 << 40
     if not plausible or math.prod(shape) * dtype.itemsize != len(data):
@@ -56,13 +54,20 @@ def encode_named(tensors: Mapping[str, torch.Tensor]) -> list[pb.NamedTensor]:
     return [pb.NamedTensor(name=name, tensor=encode(tensor)) for name, tensor in tensors.items()]
 
 
-def decode_named(messages: Iterable[pb.NamedTensor], what: str) -> dict[str, torch.Tensor]:
+def decode_named(
+    messages: Iterable[pb.NamedTensor], what: str, lifted: Lifted | None = None
+) -> dict[str, torch.Tensor]:
     tensors = {}
     for message in messages:
         if message.name in tensors:
             raise InvalidArgument(f"{what} {message.name[:200]!r} is given twice")
-        tensors[message.name] = decode(message.tensor, f"{what} {message.name[:200]!r}")
+        tensors[message.name] = decode(message.tensor, f"{what} {message.name[:200]!r}", lifted)
     return tensors
+
+
+def listed(numbers: Sequence[T]) -> list[T]:
+    """A repeated field, a slice at a time, so that other threads can run in between."""
+    return [number for start in range(0, len(numbers), _AT_ONCE) for number in numbers[start : start + _AT_ONCE]]
 
 
 def fragments(request: pb.QueryRequest) -> Iterator[pb.QueryRequest]:
@@ -75,62 +80,25 @@ def fragments(request: pb.QueryRequest) -> Iterator[pb.QueryRequest]:
         yield pb.QueryRequest(fragment=data[start : start + MESSAGE_BYTES])
 
 
-def parsed(kind: type[M], data: bytes | bytearray) -> M:
-    """A message that a stranger may have sent."""
-    try:
-        if len(data) > _MOST_FIELDS:
-            _count_fields(memoryview(data), kind.DESCRIPTOR, _MOST_FIELDS)
-        return kind.FromString(memoryview(data))  # type: ignore[arg-type]
-    except (DecodeError, IndexError):
-        raise InvalidArgument(f"the bytes sent are not a {kind.__name__}") from None
-
-
-def _count_fields(data: memoryview, kind: Any, room: int) -> int:
-    """The `room` that is left after a message's fields. Once parsed, one of two bytes can take fifty."""
-    place = 0
-
-    def number() -> int:
-        nonlocal place
-        value = 0
-        for shift in range(0, 70, 7):
-            value |= (data[place] & 0x7F) << shift
-            place += 1
-            if data[place - 1] < 0x80:
-                return value
-        raise DecodeError
-
-    while place < len(data):
-        tag, wire_type = divmod(number(), 8)
-        room -= 1
-        if wire_type == _VARINT:
-            number()
-        elif wire_type == _LENGTH:
-            size, field = number(), kind.fields_by_number.get(tag) if tag < 1 << 29 else None
-            if field is not None and field.message_type is not None:
-                room = _count_fields(data[place : place + size], field.message_type, room)
-            elif field is not None and field.type == field.TYPE_INT64:
-                room -= size  # a list of them, which may take a byte each
-            place += size
-        elif wire_type in _FIXED_BYTES:
-            place += _FIXED_BYTES[wire_type]
-        else:
-            raise DecodeError
-        if room < 0:
-            raise TooLarge(f"the request has more than {_MOST_FIELDS:,} tensors, names and sizes")
-    return room
-
-
-def joined(messages: Iterable[bytes], receiving: Callable[[int], None]) -> tuple[pb.QueryRequest, int]:
+def joined(
+    messages: Iterable[bytes], receiving: Callable[[int], None], lifted: Lifted | None = None
+) -> tuple[pb.QueryRequest, int]:
     """Undo `fragments`: the request, and its size. `receiving` is told the size so far, and raises to stop reading."""
-    data = bytearray()
+    parts, last, size = list[bytes](), bytearray(), 0
     for serialised in messages:
         message = parsed(pb.QueryRequest, serialised)
         fragment = message.fragment
         if not fragment:
-            if data:
+            if size:
                 raise InvalidArgument("a call holds either one whole request or fragments, not both")
             receiving(len(serialised))
             return message, len(serialised)
-        receiving(len(data) + len(fragment))
-        data += fragment
-    return parsed(pb.QueryRequest, data), len(data)
+        receiving(size := size + len(fragment))
+        # One growing buffer would be copied with Python's lock held, which a join is not.
+        last += fragment
+        if len(last) >= MESSAGE_BYTES:
+            parts.append(bytes(last))
+            last.clear()
+    data = b"".join([*parts, bytes(last)])
+    del parts
+    return parsed(pb.QueryRequest, data, lifted), size

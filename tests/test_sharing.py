@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -14,8 +15,9 @@ from support import coordinate_moves, exact_differences, relative_error, seeded,
 from wire import ask, bearer, outcome, raw, request
 
 from zoracle.client import connect
+from zoracle.core.noise import Noise
 from zoracle.core.offset import Offset
-from zoracle.core.probes import InputDirections, WeightDirections
+from zoracle.core.probes import InputBasis, InputDirections, WeightCoordinates, WeightDirections
 from zoracle.core.query import Query
 from zoracle.oracle import serve
 from zoracle.oracle.hardware import Hardware
@@ -23,8 +25,9 @@ from zoracle.oracle.ledger import PERMISSIONS, Keys
 from zoracle.oracle.queries.chooser import Choice
 from zoracle.oracle.server import guard, scheduler, streaming
 from zoracle.oracle.server.admission import Queue
-from zoracle.protos import codec, errors
+from zoracle.protos import codec, errors, parsing
 from zoracle.protos import oracle_pb2 as pb
+from zoracle.protos.parsing import parsed
 
 
 @contextlib.contextmanager
@@ -173,11 +176,14 @@ def test_turns_are_shorter_while_short_queries_come(net_file, tmp_path, batch, d
     monkeypatch.setattr(Hardware, "is_light", lambda *_: False)
     for name in ("_SHORT_SECONDS", "_HURRY_SECONDS"):
         monkeypatch.setattr(scheduler, name, 1e9)
-    with keyed(net_file, tmp_path, "ann", "bob", tunable="*", deterministic=deterministic) as (server, _, *keys):
-        with connect(server.address, key=keys[0]) as ann, connect(server.address, key=keys[1]) as bob:
-            alone = [ann.differences(*batch, seeds=range(32), mu=0.1) for _ in range(2)]
-            bob.loss(*batch)
-            assert relative_error(ann.differences(*batch, seeds=range(32), mu=0.1), alone[0]) < 4e-2
+    with (
+        keyed(net_file, tmp_path, "ann", "bob", tunable="*", deterministic=deterministic) as (server, _, *keys),
+        connect(server.address, key=keys[0]) as ann,
+        connect(server.address, key=keys[1]) as bob,
+    ):
+        alone = [ann.differences(*batch, seeds=range(32), mu=0.1) for _ in range(2)]
+        bob.loss(*batch)
+        assert relative_error(ann.differences(*batch, seeds=range(32), mu=0.1), alone[0]) < 4e-2
     assert sizes == [32, 32, *([32] if deterministic else [4] * 8)]
 
 
@@ -273,6 +279,35 @@ def test_counting_a_large_message_refuses_only_what_protobuf_refuses(ending):
         expected = pb.QueryRequest.FromString(data)
     except Exception:
         with pytest.raises((errors.InvalidArgument, errors.TooLarge)):
-            codec.parsed(pb.QueryRequest, data)
+            parsed(pb.QueryRequest, data)
     else:
-        assert codec.parsed(pb.QueryRequest, data) == expected
+        assert parsed(pb.QueryRequest, data) == expected
+
+
+@pytest.mark.parametrize("probes", ["coordinates", "basis", "votes"])
+def test_a_request_whose_tensors_are_lifted_out_gets_the_same_answer_and_is_paid_once(
+    exact_server, exact_model, probes, monkeypatch
+):
+    x, y, name = (
+        seeded(lambda: torch.rand(4200, 1, 8, 8)),
+        torch.arange(4200) % 10,
+        exact_model.description.inputs[0].name,
+    )
+    asked = {
+        "coordinates": {"probes": WeightCoordinates({"6.bias": torch.arange(10)}), "mu": 0.1},
+        "basis": {"probes": InputBasis(name, x[:1]), "mu": 0.1},
+        "votes": {"noise": Noise.of(name, 0.5, range(4200), 1)},
+    }[probes]
+    query = Query({name: x}, y, offset=Offset({"6.weight": torch.ones(10, 24) / 99}), **asked)
+    with raw(exact_server.address) as stub:
+
+        def answer(query):
+            message = query.to_proto()
+            message.request_id = f"lifted {probes}"
+            first, *blocks = stub.Query(codec.fragments(message))
+            return first.charged, [block for block in blocks if block.ByteSize()]
+
+        _, expected = answer(query)
+        monkeypatch.setattr(parsing, "_LARGE_MESSAGE", 0)
+        assert [answer(query) for _ in range(2)] == [(query.evaluations, expected), (0, expected)]
+        assert answer(replace(query, inputs={name: x.flip(0)}))[0] == query.evaluations

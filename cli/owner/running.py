@@ -42,7 +42,9 @@ def run(
     from ...oracle.private.catalog import private_report
     from ...oracle.server.check import model_report
     from ...oracle.server.monitoring import note
+    from ...oracle.server.scheduler import freeze_imports
 
+    freeze_imports()
     start_log(level)
     with oracle.serve(source, **settings) as server:
         caught(signal.SIGTERM, signal.SIGINT, into=signals)

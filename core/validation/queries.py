@@ -10,7 +10,7 @@ from ...protos.errors import (
     NotPermitted,
     TooLarge,
 )
-from ..description import FREE, Description, Input
+from ..description import FREE, Description, Input, Limits
 from ..offset import LEAST_STEP_VALUES
 from ..query import Query
 from .moves import checked_noise, checked_offset, checked_probes
@@ -66,6 +66,11 @@ def require_few_seeds(request: pb.QueryRequest, model: Description) -> None:
         ("probes", probes, model.limits.probes),
         ("values in its offset's steps, at least", steps * LEAST_STEP_VALUES, model.limits.step_values),
     )
+
+
+def seed_bytes(limits: Limits) -> int:
+    """The most that the seeds of a request's probes, and the seeds and sizes of its steps, can take."""
+    return 8 * limits.probes + 16 * (limits.step_values // LEAST_STEP_VALUES)
 
 
 def _area(query: Query, model: Description) -> int:

@@ -9,8 +9,9 @@ import grpc
 
 from ...core.privacy import cost_of
 from ...core.private_query import PrivateQuery, checked_private
-from ...protos import codec, errors, oracle_pb2
+from ...protos import errors, oracle_pb2
 from ...protos import private_pb2 as pb
+from ...protos.parsing import parsed
 from ..ledger import Caller, DataSets, Ledger, Order, Purchase
 from ..private.ensemble import Ensemble
 from .access import chosen
@@ -97,19 +98,19 @@ class PrivateService:
         data = bytearray()
         most = max((one.description.model.limits.request_bytes for one in self.models.values()), default=1 << 12)
         for message in call.received(messages):
-            if not (part := codec.parsed(pb.Part, message).data):
+            if not (part := parsed(pb.Part, message).data):
                 raise errors.InvalidArgument("a part of the request is empty")
             require_bytes(len(data) + len(part), most)
             call.receiving(len(data) + len(part))
             data += part
-        request = codec.parsed(pb.PrivateRequest, data)
+        request = parsed(pb.PrivateRequest, data)
         require_request_id(request.request_id)
         if not request.request_id:
             raise errors.InvalidArgument("a private query needs a request id, so that a retry is not charged again")
         return request, len(data)
 
     def _named(self, messages: Messages, call: Call) -> tuple[Ensemble, Caller]:
-        return self._chosen(codec.parsed(oracle_pb2.ModelRequest, next(call.received(messages), b"")).model, call)
+        return self._chosen(parsed(oracle_pb2.ModelRequest, next(call.received(messages), b"")).model, call)
 
     def _chosen(self, name: str, call: Call) -> tuple[Ensemble, Caller]:
         """The key is looked up again, so that a call that was opened and left waiting does not outlast a revocation."""

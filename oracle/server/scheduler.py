@@ -5,6 +5,8 @@ an express lane, which runs beside it.
 """
 
 import contextlib
+import gc
+import sys
 import threading
 import time
 from collections import Counter, deque
@@ -13,22 +15,35 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from ...core.query import Answer
+from ..difference.compiler import compiler
 from ..queries.plan import Plan
 
-# Long enough that a small query needs one turn, and short enough that it hardly waits for another's.
+# Long enough to pay for a change of threads, and short enough that another query hardly waits for it.
 _TURN_SECONDS = 0.02
 # A call that waits for its turn, or for the end of it, gives an empty block this often.
 _SIGN_OF_LIFE_SECONDS = 2.0
 # After a short query in the main lane, other callers' turns are kept short for a while, since more may follow.
 _SHORT_SECONDS, _HURRY_SECONDS = 0.25, 5.0
+# A light query gives up Python's lock at each call to torch. By default, a busy thread then keeps it for 5 ms.
+_SWITCH_SECONDS = 2e-4
 
 Work = Callable[[Plan], Iterator[Answer]]
+
+
+def freeze_imports() -> None:
+    """For a process that does nothing but serve, before it loads a model.
+
+    Python's collector would otherwise stop every call now and then, to go through the million objects of torch.
+    """
+    compiler().prepare()
+    gc.freeze()
 
 
 class Scheduler:
     """For up to `calls` at once. `close` it when they have ended."""
 
     def __init__(self, calls: int) -> None:
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
         self._main, self._express = _Lane(), _Lane()
         self._waiters = ThreadPoolExecutor(calls, "zoracle-turn")
         self._in_main: Counter[str] = Counter()
@@ -45,13 +60,15 @@ class Scheduler:
             is_shared = self._in_main.total() > self._in_main[caller]
         # Probes are faster on the thread that is used to them, but to wake it can take as long as one plain pass.
         if plan.light and (is_shared or (query.probes is None and query.evaluations == query.rows)):
-            turns = _Turns(work(replace(plan, express=True)), wanted)
+            turns = _Turns(work(replace(plan, express=True)), wanted, _TURN_SECONDS)
             while turns.more:
                 self._express.run(caller, lambda: turns.take(hardware.compute_here))
                 yield from turns.done()
             return
 
-        turns = _Turns(work(replace(plan, hurried=lambda: self._is_hurried(caller))), wanted)
+        # A light query keeps the lane that it found free, or it could find itself behind a long turn after all.
+        length = _SHORT_SECONDS if plan.light else _TURN_SECONDS
+        turns = _Turns(work(replace(plan, hurried=lambda: self._is_hurried(caller))), wanted, length)
         with self._counted(caller):
             while turns.more:
                 # Another thread waits in the lane, since this one may be held up by its reader just as its turn comes.
@@ -86,10 +103,10 @@ class Scheduler:
 
 
 class _Turns:
-    """One call's work, a turn at a time."""
+    """One call's work, in turns that end with the first piece of work after `length` seconds."""
 
-    def __init__(self, work: Iterator[Answer], wanted: Callable[[], bool]) -> None:
-        self._work, self._wanted = work, wanted
+    def __init__(self, work: Iterator[Answer], wanted: Callable[[], bool], length: float) -> None:
+        self._work, self._wanted, self._length = work, wanted, length
         self._blocks: list[Answer] = []
         self._seconds = 0.0
         self.more = True
@@ -110,7 +127,7 @@ class _Turns:
         began, more = time.monotonic(), False
         for block in self._work:
             self._blocks.append(block)
-            if more := time.monotonic() - began > _TURN_SECONDS:
+            if more := time.monotonic() - began > self._length:
                 break
         self._seconds += time.monotonic() - began
         return more

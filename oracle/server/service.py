@@ -13,9 +13,10 @@ from typing import Any
 import grpc
 
 from ...core.query import Answer, Query
-from ...core.validation import checked, is_quick, require_few_seeds, require_within_limits
+from ...core.validation import checked, is_quick, require_few_seeds, require_within_limits, seed_bytes
 from ...protos import codec, errors
 from ...protos import oracle_pb2 as pb
+from ...protos.parsing import Lifted, parsed
 from ..ledger import Caller, Charge, Ledger, Order
 from ..model import Model
 from ..queries import votes
@@ -32,6 +33,7 @@ from .scheduler import Scheduler
 NAME = pb.DESCRIPTOR.services_by_name["Oracle"].full_name
 _ID_CHARACTERS = 200
 _SLOW_UPLOAD_SECONDS = 1
+_NAME_BYTES = 8 << 20
 
 Messages = Iterator[bytes]
 
@@ -87,7 +89,7 @@ class Service:
         self, method: str, messages: Messages, context: grpc.ServicerContext
     ) -> Iterator[tuple[View, Call, Caller]]:
         with self._guard.call(method, context) as (call, caller):
-            began, request = time.monotonic(), codec.parsed(pb.ModelRequest, next(call.received(messages), b""))
+            began, request = time.monotonic(), parsed(pb.ModelRequest, next(call.received(messages), b""))
             yield self._view(request, call, caller, began), call, caller
 
     def _view(self, request: pb.ModelRequest | pb.QueryRequest, call: Call, caller: Caller, began: float) -> View:
@@ -128,15 +130,16 @@ class Service:
             require_bytes(size, most)
             call.receiving(size)
 
-        limits = (model.description.limits.request_bytes for model in self.models.values())
-        began, most = time.monotonic(), max(limits, default=codec.MESSAGE_BYTES)
-        request, size = codec.joined(call.received(messages), receiving)
+        began, limits = time.monotonic(), [model.description.limits for model in self.models.values()]
+        most = max((one.request_bytes for one in limits), default=codec.MESSAGE_BYTES)
+        lifted = Lifted(_NAME_BYTES + max((seed_bytes(one) for one in limits), default=0))
+        request, size = codec.joined(call.received(messages), receiving, lifted)
         seen = self._view(request, call, caller, began)
         require_bytes(size, seen.description.limits.request_bytes)
         require_request_id(request.request_id)
         call.request_id = request.request_id
         require_few_seeds(request, seen.description)
-        query = checked(Query.from_proto(request), seen.description)
+        query = checked(Query.from_proto(request, lifted), seen.description)
         require_within_limits(query, seen.description)
         if query.offset.sizes or query.offset.cached:
             # A few bytes stand for a whole offset, which the call will hold.

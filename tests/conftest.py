@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import signal
@@ -11,6 +12,7 @@ from support import DETERMINISTIC, example, small_cnn
 from zoracle.cli.main import main
 from zoracle.client import connect, export
 from zoracle.oracle import serve
+from zoracle.oracle.server.scheduler import freeze_imports
 
 pytest_plugins = ["services", "pretend_cuda"]
 # A test that loses its server for good should not wait a minute for it.
@@ -95,6 +97,12 @@ def zoracle(monkeypatch, capsys):
         return (stopped.value.code, *capsys.readouterr())
 
     return run
+
+
+def pytest_collection_finish():
+    """The collector would take a sixth of the time, mostly to go through torch's own objects."""
+    freeze_imports()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(config, items):

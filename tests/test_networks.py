@@ -17,7 +17,6 @@ from zoracle.oracle.queries import chooser
 from zoracle.oracle.queries.chunk import Way
 
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Mobile(nn.Module):
@@ -98,9 +97,16 @@ def asked(model, x, y, coordinates, mu):
     return torch.cat(list(model.differences(x, y, coordinates=coordinates, mu=mu).values()))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("way", [*TOLERANCE, "general"])
-@pytest.mark.parametrize("trained", [False, True], ids=["fresh", "trained"])
+@pytest.mark.parametrize(
+    ("trained", "device"),
+    [
+        pytest.param(False, "cpu", id="fresh-cpu", marks=pytest.mark.full),
+        pytest.param(True, "cpu", id="trained-cpu"),
+        pytest.param(False, "cuda", id="fresh-cuda", marks=pytest.mark.gpu),
+        pytest.param(True, "cuda", id="trained-cuda", marks=pytest.mark.gpu),
+    ],
+)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_network_matches_float64(name, trained, way, device, folder, record_property):
     _, file, x, y, coordinates = network(name, trained, folder)
@@ -175,7 +181,7 @@ def test_a_model_that_16_bits_fail_is_carried_in_float32(tmp_path, audited_at_on
 
 
 def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
-    _, file, x, y, coordinates = network("resnet", False, folder)
+    _, file, x, y, coordinates = network("mlp", True, folder)
     environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     arguments = file, "--tunable", "*", "--compile", "always", "--precision", "float32", "--device", "cpu"
     with (
@@ -184,7 +190,7 @@ def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
         connect(address) as model,
     ):
         for _ in range(2):
-            assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("resnet", False, folder, 5e-3)) < 1e-3
+            assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("mlp", True, folder, 5e-3)) < 1e-3
     assert (tmp_path / "log").read_text().count("running without torch.compile") == 1
 
 

@@ -1,6 +1,7 @@
 """Every rule, through a real server, against one float64 pass for each probe."""
 
 import copy
+import functools
 import re
 from pathlib import Path
 from unittest import mock
@@ -53,28 +54,53 @@ class Harness(nn.Module):
         return write_graph(path, text, {n: w.detach() for n, w in self.named_parameters()}, self.case.opset)
 
 
-def errors(name, folder, mus, **options):
-    """The worst relative error, over each tensor's coordinates, seeded directions and probes of the input."""
+SEEDS = range(8)
+
+
+@functools.cache
+def harness(name):
+    """The network, a batch, and some coordinates of each tensor."""
     net = seeded(lambda: Harness(CASES[name]))
     x, y = seeded(lambda: (torch.randn(ROWS, 2, 6, 6), torch.randint(CLASSES, (ROWS,))), 1)
-    weights, net64 = dict(net.named_parameters()), copy.deepcopy(net).double()
+    weights = dict(net.named_parameters())
     coordinates = seeded(lambda: {n: torch.randperm(w.numel())[: 72 if n == "w0" else 24] for n, w in weights.items()})
-    seeds = list(range(8))
-    directions = [{n: signs([s], n, w.numel()).view(w.shape).double() for n, w in weights.items()} for s in seeds]
-    moves, found = signs(seeds, "x", x.numel()).view(-1, *x.shape).double(), {}
+    return net, x, y, coordinates
+
+
+def direction_size(mu):
+    """All weights move at once, so a step of 0.5 would leave the range of the model's own floats."""
+    return min(mu, 0.05)
+
+
+@functools.cache
+@torch.no_grad()
+def exact(name, mu):
+    net, x, y, coordinates = harness(name)
+    weights, net64, size = dict(net.named_parameters()), copy.deepcopy(net).double(), direction_size(mu)
+    directions = [
+        {n: size * signs([s], n, w.numel()).view(w.shape).double() for n, w in weights.items()} for s in SEEDS
+    ]
+    moves = signs(SEEDS, "x", x.numel()).view(-1, *x.shape).double()
+    losses = [F.cross_entropy(net64(x.double() + mu * u), y, reduction="none") for u in [0, *moves]]
+    return {
+        "coordinates": exact_differences(net, x, y, coordinate_moves(net, coordinates, mu)),
+        "directions": exact_differences(net, x, y, directions),
+        "input": torch.stack(losses[1:]) - losses[0],
+    }
+
+
+def errors(name, folder, mus, **options):
+    """The worst relative error, over each tensor's coordinates, seeded directions and probes of the input."""
+    (net, x, y, coordinates), found = harness(name), {}
     with serve(net.write(folder / "case.onnx"), tunable="*", **options) as server, connect(server.address) as model:
+        asked = functools.partial(model.differences, x, y, per_row=True)
         for mu in mus:
-            ours = model.differences(x, y, coordinates=coordinates, mu=mu, per_row=True)
-            exact = exact_differences(net, x, y, coordinate_moves(net, coordinates, mu))
-            found[mu, "coordinates"] = relative_error(torch.cat(list(ours.values())), exact)
-            # All weights move at once here, so a step of 0.5 would leave the range of the model's own floats.
-            size = min(mu, 0.05)
-            exact = exact_differences(net, x, y, ({n: size * u for n, u in move.items()} for move in directions))
-            found[mu, "directions"] = relative_error(model.differences(x, y, seeds=seeds, mu=size, per_row=True), exact)
-            with torch.no_grad():
-                losses = [F.cross_entropy(net64(x.double() + mu * u), y, reduction="none") for u in [0, *moves]]
-            ours = model.differences(x, y, probes=InputDirections("x", seeds), mu=mu, per_row=True)
-            found[mu, "input"] = relative_error(ours, torch.stack(losses[1:]) - losses[0])
+            ours = {
+                "coordinates": torch.cat(list(asked(coordinates=coordinates, mu=mu).values())),
+                "directions": asked(seeds=SEEDS, mu=direction_size(mu)),
+                "input": asked(probes=InputDirections("x", SEEDS), mu=mu),
+            }
+            found |= {(mu, kind): relative_error(ours[kind], exact(name, mu)[kind]) for kind in ours}
         return found, server.models["case"]
 
 
@@ -90,8 +116,15 @@ def test_every_rule_and_lowering_has_a_case():
     assert {*RULES, *LOWERINGS} - used == {"Square", "Drift", "Recentre"}  # which normalisations are lowered to
 
 
-@pytest.mark.parametrize("carried", TOLERANCE)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "carried"),
+    [
+        # A CPU only emulates float16, slowly, by the same rules as for bfloat16.
+        pytest.param(name, carried, marks=[pytest.mark.full] if carried == "float16" and number % 4 else [])
+        for number, name in enumerate(CASES)
+        for carried in TOLERANCE
+    ],
+)
 def test_rule_matches_float64(name, carried, tmp_path, unaudited, record_property):
     mus = (1e-4, 5e-3, 0.5) if carried == "float32" else (1e-4, 0.5)
     found, model = errors(name, tmp_path, mus, path="difference", precision=carried)

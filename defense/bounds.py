@@ -1,8 +1,9 @@
 """From votes to a radius (Cohen et al. 2019), and when it is sound to look at the votes before all are drawn."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_DOWN, Context
 
 import numpy as np
 import torch
@@ -53,30 +54,41 @@ class Schedule:
     radii: tuple[float, ...]
     looks: tuple[Look, ...]
 
-    def settled(self, votes: torch.Tensor, look: Look) -> torch.Tensor:
+    def settled(self, votes: torch.Tensor, look: Look, in_units: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """`in_units` takes these rows' radii from the model's input to the data."""
         draws, radii = torch.tensor(look.draws), torch.tensor(self.radii, dtype=torch.float64)[:, None]
         least = radius_of(lower_bound(votes, draws, look.alpha), self.sigma)
         most = radius_of(1 - lower_bound(draws - votes, draws, _DESPAIR), self.sigma)
+        # A class that leads is certified at 0, whatever rounding takes from its radius.
+        least, most = (each.where(radii == 0, in_units(each)) for each in (least, most))
         return ((least > radii) | (most <= radii)).all(0)
 
 
-def schedule(sigma: float, n: int, alpha: float, radius: float | Sequence[float] | None, sequential: bool) -> Schedule:
-    """Without a `radius`, the radii are those of 0, σ, 2σ and 3σ that `n` draws can certify."""
+def schedule(
+    sigma: float, n: int, alpha: float, radius: float | Sequence[float] | None, sequential: bool, stretch: float = 1.0
+) -> Schedule:
+    """Without a `radius`, the radii are those of 0, σ, 2σ and 3σ that `n` draws can certify.
+
+    Radii are in the data's units, in which σ is `stretch` times smaller.
+    """
     require_level(alpha)
     # A sequential run keeps half of α for its last look, which therefore loses little against a fixed one.
     last = alpha / 2 if sequential else alpha
     if radius is None:
         radius = [k * sigma for k in range(4) if k == 0 or draws_needed(k * sigma, sigma, last) <= n]
+        if stretch > 1:
+            radius = [float(Context(2, ROUND_DOWN).create_decimal(f"{each / stretch:.6g}")) for each in radius]
     radii = tuple(sorted({*map(float, np.ravel(radius))}))
     if not radii or not all(0 <= each < math.inf for each in radii):
         raise InvalidArgument(f"radius is {radius}; give one or more numbers of 0 or more")
-    if (needed := draws_needed(radii[-1], sigma, last)) > n:
+    if (needed := draws_needed(radii[-1], sigma / stretch, last)) > n:
         cure = f"n = {needed:,} would, if every vote agreed" if needed <= MOST_DRAWS // 2 else "no n would"
+        why = f", as converting the rows for the model stretches distances {stretch:.3g} times" * (stretch > 1)
         raise InvalidArgument(
-            f"n = {n:,} cannot certify radius {radii[-1]:g} at sigma {sigma:g} and alpha {alpha:g}; {cure}"
+            f"n = {n:,} cannot certify radius {radii[-1]:g} at sigma {sigma:g} and alpha {alpha:g}{why}; {cure}"
             + (", or raise sigma" if radii[-1] else "")
         )
-    return Schedule(sigma, radii, _looks(sigma, n, alpha, radii) if sequential else (Look(n, alpha),))
+    return Schedule(sigma, radii, _looks(sigma / stretch, n, alpha, radii) if sequential else (Look(n, alpha),))
 
 
 def _looks(sigma: float, n: int, alpha: float, radii: Sequence[float]) -> tuple[Look, ...]:

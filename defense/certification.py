@@ -22,6 +22,7 @@ from .ballots import Ballots
 from .bounds import radius_of, schedule
 from .certificates import Certificates, Terms
 from .counting import Count, Predictions
+from .units import Units
 from .voters import Voters
 
 _MOST_N0 = 100_000
@@ -49,26 +50,28 @@ def certify(
 ) -> Certificates:
     """For each row, a label and an ℓ₂ radius within which the smoothed model keeps it; wrong with chance `alpha`.
 
-    `n0` draws of N(0, σ²) choose the class, and `n` fresh ones count its votes. `sigma` and the radii are in the units
-    of the input. With `sequential`, a row stops early once each `radius` is certified or out of reach. `rows` takes
-    only so many, evenly spaced. The noise is fresh unless a `seed` is given. A local denoiser runs on `device`. With a
-    `checkpoint`, a run that was stopped goes on from the votes that it has, unless `resume` is false.
+    `n0` draws of N(0, σ²) choose the class, and `n` fresh ones count its votes. `sigma` is in the units of the model's
+    input. Radii are distances between rows of `data`, at their own size and colours, with pixels from 0 to 1.
+
+    With `sequential`, a row stops early once each `radius` is certified or out of reach. `rows` takes only so many,
+    evenly spaced. The noise is fresh unless a `seed` is given. A local denoiser runs on `device`. With a `checkpoint`,
+    a run that was stopped goes on from the votes that it has, unless `resume` is false.
     """
     model.require_clear()
     about, n, n0 = model.description, _whole(n, "n"), _whole(n0, "n0")
-    name, plan = noisy_input(about, input, sigma), schedule(sigma, n, alpha, radius, sequential)
+    name = noisy_input(about, input, sigma)
     if n0 > _MOST_N0:
         raise InvalidArgument(f"n0 is {n0:,}; it only chooses the class, and may be at most {_MOST_N0:,}")
     _require_resumable(model, checkpoint)
     read = as_rows(data, about, options)
     numbers = torch.from_numpy(spread(len(read), len(read) if rows is None else _whole(rows, "rows")))
-    voters = Voters(read, numbers, about, name)
-    span = f"{voters.low:g} to {voters.high:g} here"
-    units = f"those of input {name!r} as you give it, before any front-end or preprocessing: {span}"
+    voters = Voters(read, numbers, about, units := Units(name))
+    units.require_precision(sigma)
+    plan = schedule(sigma, n, alpha, radius, sequential, units.least_stretch)
     settings = float(sigma), n, n0, float(alpha), plan.radii, bool(sequential)
-    terms = Terms(about.name, about.version, _plugin(model), name, units, *settings, voters.digest)
+    terms = Terms(about.name, about.version, _plugin(model), name, str(units), *settings, voters.digest)
 
-    count = Count(len(voters), terms, plan, seed)
+    count = Count(len(voters), terms, plan, units, seed)
     most, report = len(voters) * (n0 + n), Reporter(progress)
 
     def tell(**facts: Any) -> None:
@@ -89,7 +92,8 @@ def certify(
                 save()
                 tell()
     bounds = count.bounds()
-    labels, radii = count.labels.where(bounds > 0.5, NO_LABEL), radius_of(bounds, sigma).clamp(min=0)
+    labels = count.labels.where(bounds > 0.5, NO_LABEL)
+    radii = units.radii(radius_of(bounds, sigma), torch.arange(len(voters))).clamp(min=0)
     return Certificates(labels, radii, numbers, count.votes, count.draws, voters.targets, terms, count.secret)
 
 
@@ -118,7 +122,7 @@ def predict(
     name = smoothing(about, input, sigma, n, alpha).input
     _require_resumable(model, checkpoint)
     read = as_rows(data, about, (options or DataOptions()).without_labels())
-    voters = Voters(read, torch.arange(len(read)), about, name)
+    voters = Voters(read, torch.arange(len(read)), about)
     identity = {"version": about.version, "plugin": _plugin(model), "data": voters.digest, "input": name}
     found = Predictions(len(read), identity | {"sigma": float(sigma), "n": n, "alpha": float(alpha)}, seed)
     total, report = len(read) * n, Reporter(progress)

@@ -1,5 +1,6 @@
 """The votes of a certification or a prediction so far, and how it goes on from them."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from ..core.noise import predicted, tally
 from .ballots import Ballots, new_secret
 from .bounds import Look, Schedule, lower_bound
 from .certificates import Terms
+from .units import Units
 
 _LABEL, _VOTES, _DRAWN, _SETTLED = range(4)
 
@@ -20,8 +22,8 @@ _LABEL, _VOTES, _DRAWN, _SETTLED = range(4)
 class Count:
     """One row of `table` for each of the data. The `journal` has the requests that the table does not include yet."""
 
-    def __init__(self, rows: int, terms: Terms, plan: Schedule, seed: int | None) -> None:
-        self._terms, self._plan, self._seed = terms, plan, seed
+    def __init__(self, rows: int, terms: Terms, plan: Schedule, units: Units, seed: int | None) -> None:
+        self._terms, self._plan, self._units, self._seed = terms, plan, units, seed
         self.secret, self._table = new_secret(seed), torch.zeros(rows, 4, dtype=torch.int64)
         self.evaluations, self.to_come = 0, rows * (terms.n0 + terms.n)
         self.journal = Journal()
@@ -52,7 +54,7 @@ class Count:
             for first in reversed(drawn[waiting].unique().tolist()):
                 for rows, inputs in ballots.groups((waiting & (drawn == first)).nonzero()[:, 0], first, last):
                     for votes in ballots.votes(self.secret, rows, inputs, first, last, self._terms.n0):
-                        before, after = self._table[rows], self._counted(self._table[rows], votes, look)
+                        before, after = self._table[rows], self._counted(rows, votes, look)
                         with uninterrupted():
                             self._table[rows] = after
                             self._account(before, after)
@@ -64,26 +66,32 @@ class Count:
         return Checkpoint({"table": self._table.clone()}, fields, "tally", self.journal.copy())
 
     def restore(self, saved: Checkpoint) -> None:
-        require_same(saved.fields["terms"], dict(reversed(self._identity.items())))  # other data also has other units
+        require_same(saved.fields["terms"], self._identity)
         self._account(self._table, saved.tensors["table"])
         self.secret, self._table = saved.fields["secret"], saved.tensors["table"]
         self.journal = saved.journal or self.journal  # format 1 had none
 
     @property
     def _identity(self) -> dict[str, object]:
-        fields = asdict(self._terms) | {"seed": self._seed}
+        """What decides the votes. The radii do so only where rows stop early, and then other data comes first."""
+        fields = {"data": self._terms.data} | asdict(self._terms) | {"seed": self._seed}
+        del fields["units"]
+        if not self._terms.sequential:
+            del fields["radii"]
         identity: dict[str, object] = json.loads(json.dumps(fields))
         return identity
 
-    def _counted(self, found: torch.Tensor, votes: torch.Tensor, look: Look) -> torch.Tensor:
+    def _counted(self, rows: torch.Tensor, votes: torch.Tensor, look: Look) -> torch.Tensor:
         """The first `n0` draws choose the class, and are never counted."""
+        found = self._table[rows]
         n0, first = self._terms.n0, int(found[0, _DRAWN])
         found[:, _DRAWN] = drawn = first + len(votes)
         if not first:
             found[:, _LABEL], votes = votes[:n0].mode(0).values, votes[n0:]
         found[:, _VOTES] += ((votes == found[:, _LABEL]) & (votes != NO_LABEL)).sum(0)
         if drawn == n0 + look.draws:
-            found[:, _SETTLED] = look == self._plan.looks[-1] or self._plan.settled(found[:, _VOTES], look)
+            in_units = functools.partial(self._units.radii, places=rows)
+            found[:, _SETTLED] = look == self._plan.looks[-1] or self._plan.settled(found[:, _VOTES], look, in_units)
         return found
 
     def _account(self, before: torch.Tensor, after: torch.Tensor) -> None:

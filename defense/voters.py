@@ -9,21 +9,25 @@ from ..client.data import Rows, batches
 from ..client.scoring import labels_of
 from ..core.description import Description
 from ..protos.errors import BadFile
+from .units import Units
 
 
 class Voters:
-    """`numbers` are their rows of the data. `digest` covers every value of them, and `targets` are labels, if any."""
+    """`numbers` are their rows of the data. `digest` covers every value of them, and `targets` are labels, if any.
 
-    def __init__(self, rows: Rows, numbers: torch.Tensor, model: Description, name: str) -> None:
+    Any `units` take in the rows too.
+    """
+
+    def __init__(self, rows: Rows, numbers: torch.Tensor, model: Description, units: Units | None = None) -> None:
         self._rows, self.numbers = rows, numbers
-        targets, spans, digests = [], [], []
-        for _, batch in batches(rows, numbers, model):
-            spans.append(torch.stack(batch.inputs[name].aminmax()).double())
+        targets, digests = [], []
+        for places, batch in batches(rows, numbers, model):
+            if units is not None:
+                units.add(batch.inputs[units.input], rows.distortions(numbers[places].numpy(), units.input))
             targets.append(None if batch.targets is None else labels_of(batch.targets, model.classes))
             digests += _digests(batch.inputs)
         known = [labels for labels in targets if labels is not None]
         self.targets = torch.cat(known) if len(known) == len(targets) else None
-        self.low, self.high = (float(end) for end in torch.stack(spans).aminmax())
         self._digests, self.digest = digests, hashlib.sha256(b"".join(digests)).hexdigest()
 
     def __len__(self) -> int:

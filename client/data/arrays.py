@@ -8,6 +8,7 @@ import torch
 
 from ...core.description import Description
 from ...protos.errors import EmptyBatch, WrongShape
+from .distances import Distortion
 from .fields import as_array, split
 from .inputs import InputFit
 from .options import DataOptions
@@ -55,6 +56,9 @@ class ArrayRows(Rows):
         where = among(self._where, indices)
         inputs = {name: fit(self._inputs[name][indices], where) for name, fit in self._fits.items()}
         return Batch(inputs, None if self._targets is None else torch.from_numpy(self._targets[indices]))
+
+    def distortions(self, indices: Array, name: str) -> list[Distortion]:
+        return [self._fits[name].distortion] * len(indices)
 
     def _identity(self) -> Sequence[object]:
         samples = (_sample(values, self._where)[0] for values in self._inputs.values())

@@ -12,6 +12,7 @@ from torch.utils import data as torch_data
 from ...core.description import Description
 from ...protos.errors import EmptyBatch, WrongShape
 from .arrays import from_arrays, settings
+from .distances import Distortion
 from .fields import LABEL_NAMES, as_array, split
 from .items import Collator
 from .options import DataOptions
@@ -76,12 +77,17 @@ class DatasetRows(Rows):
         self._fit(targets, where)
         self.class_names = self._fit.inferred
 
-    def _raw(self, indices: Array) -> tuple[dict[str, torch.Tensor], Array | None]:
+    def distortions(self, indices: Array, name: str) -> list[Distortion]:
+        self._raw(indices, collator := self._collator.recording())
+        return collator.distortions[name]
+
+    def _raw(self, indices: Array, collator: Collator | None = None) -> tuple[dict[str, torch.Tensor], Array | None]:
+        collator = collator or self._collator
         items, where = [self._dataset[key] for key in self._keys[indices].tolist()], among(self._where, indices)
         if self._collate is None:
             fields = [split(item, self._model, self._options, where(i)) for i, item in enumerate(items)]
-            return self._collator.items(fields, where)
-        inputs, targets = self._collator.batch(split(self._collate(items), self._model, self._options, where(0)), where)
+            return collator.items(fields, where)
+        inputs, targets = collator.batch(split(self._collate(items), self._model, self._options, where(0)), where)
         if (rows := len(next(iter(inputs.values())))) != len(items):
             raise WrongShape(f"the collate_fn of {self.source} made {rows} rows of {len(items)} items")
         return inputs, targets

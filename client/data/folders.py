@@ -14,6 +14,7 @@ from PIL import Image
 from ...core.description import FREE, Description
 from ...protos.errors import BadFile, EmptyBatch, InvalidArgument, WrongShape
 from .arrays import settings
+from .distances import Distortion
 from .fields import Fields
 from .images import image_layout
 from .items import Collator
@@ -92,7 +93,13 @@ class FolderRows(Rows):
             batch = concatenated(list(pool.map(self._decode, tasks)), lambda i: self._files[tasks[i][0]])
         return Batch(batch.inputs, None if self._targets is None else torch.from_numpy(self._targets[indices]))
 
-    def _decode(self, indices: Array) -> Batch:
+    def distortions(self, indices: Array, name: str) -> list[Distortion]:
+        collator = self._collator.recording()
+        for row in indices:
+            self._decode(row[None], collator)
+        return collator.distortions[name]
+
+    def _decode(self, indices: Array, collator: Collator | None = None) -> Batch:
         items = []
         for row in indices:
             with _opened(self._files[row]) as image:
@@ -101,7 +108,7 @@ class FolderRows(Rows):
                     image.draft(None, (2 * max(self._spec.shape),) * 2)
                 image.load()
                 items.append(Fields({self._spec.name: image}, None))
-        return Batch(self._collator.items(items, among(self._where, indices))[0], None)
+        return Batch((collator or self._collator).items(items, among(self._where, indices))[0], None)
 
     def _identity(self) -> Sequence[object]:
         # Not the times of files, which a copy changes.

@@ -15,7 +15,7 @@ Layout = Literal["chw", "hwc", "hw"]
 _CHANNELS = (1, 3, 4)
 # Anything smaller is more likely a row of a table or a short series than a picture.
 _SMALLEST_SIDE = 8
-_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow and torchvision
+LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow and torchvision
 
 
 def image_layout(spec: Input) -> Layout | None:
@@ -66,9 +66,13 @@ class Conversion:
     def __call__(self, pixels: torch.Tensor, white: float) -> torch.Tensor:
         """Rows of floats in the source's frame, flat or not, to rows in the target's."""
         images = channels_first(pixels.reshape(-1, *self.source.axes(self.source.layout)), self.source.layout)
-        return laid_out(self._resized(_recoloured(images, self.target.channels, white)), self.target.layout)
+        return laid_out(self.resized(_recoloured(images, self.target.channels, white)), self.target.layout)
 
-    def _resized(self, images: torch.Tensor) -> torch.Tensor:
+    @property
+    def drops_opacity(self) -> bool:
+        return self.source.channels == 4 and self.target.channels != 4
+
+    def resized(self, images: torch.Tensor) -> torch.Tensor:
         have, want = self.source.axes("hw"), self.target.axes("hw")
         zoom = max((w / h for h, w in zip(have, want, strict=True) if w != FREE), default=1)
         want = [max(1, round(h * zoom)) if w == FREE else w for h, w in zip(have, want, strict=True)]
@@ -179,6 +183,6 @@ def _recoloured(images: torch.Tensor, channels: int, white: float) -> torch.Tens
         opacity = images[:, 3:] / white
         images = images[:, :3] * opacity + white * (1 - opacity)
     if channels == 1:
-        return torch.einsum("nchw,c->nhw", images, images.new_tensor(_LUMA))[:, None]
+        return torch.einsum("nchw,c->nhw", images, images.new_tensor(LUMA))[:, None]
     images = images.expand(-1, 3, -1, -1)
     return F.pad(images, (0, 0, 0, 0, 0, 1), value=white) if channels == 4 else images

@@ -8,13 +8,12 @@ import torch
 
 from ...core.description import FREE, Input, fits, shape_text
 from ...protos.errors import NotFinite, WrongDtype, WrongShape
+from .distances import SLACK, Distortion
 from .images import Conversion, conversion, image_layout, square
 from .options import DataOptions, option
 from .rows import Array, Where, first
 
 _WHITE = {"uint8": 255.0, "uint16": 65535.0}
-# Resampling and colour conversion leave floats a little outside 0 to 1.
-_SLACK = 1e-3
 
 
 class InputFit:
@@ -51,13 +50,18 @@ class InputFit:
         # A table holds the numbers that a uint8 input takes, and whole numbers elsewhere are those too.
         counts = self._dtype == np.uint8 and (table or like.dtype.kind in "iu") and like.dtype.name != "uint16"
         self._white, self._gain, self._unit_range = 1.0, 1.0, False
+        self._drops_opacity = self._conversion is not None and self._conversion.drops_opacity
         if self._dtype.kind == "f":
             self._white = options.scale or (_WHITE.get(like.dtype.name, 1.0) if pixels else 1.0)
             doubtful = like.dtype == np.uint8 or (self._conversion is not None and not (exact and native))
-            self._unit_range = doubtful and self._white == 1 and options.scale is None
+            self._unit_range = self._drops_opacity or (doubtful and self._white == 1 and options.scale is None)
         elif self._dtype == np.uint8 and (image_layout(spec) or pixels):
             self._white = options.scale or (255.0 if counts else _WHITE.get(like.dtype.name, 1.0))
             self._gain, self._unit_range = 255.0, True
+        # A table's decimals were rounded when they were parsed.
+        lossless = not table and (like.dtype == self._dtype or like.dtype.itemsize < self._dtype.itemsize)
+        rounds = self._dtype.kind == "f" and not (lossless and self._conversion is None and self._white == 1)
+        self.distortion = Distortion(self._conversion, self._white, getattr(torch, spec.dtype) if rounds else None)
 
     def check(self, values: Array, where: Where) -> None:
         """Raise for the first row whose values the model cannot take."""
@@ -68,12 +72,12 @@ class InputFit:
             wrong = ~(np.abs(values.astype(np.float64)) < largest)
             raise NotFinite(f"{where(first(wrong))}: {name} holds {values[wrong][0]}, not a finite {self._dtype}")
         if self._unit_range:
-            bounds = -_SLACK * self._white, (1 + _SLACK) * self._white
+            bounds = -SLACK * self._white, (1 + SLACK) * self._white
             if low < bounds[0] or high > bounds[1]:
                 raise WrongDtype(
                     f"{where(first((values < bounds[0]) | (values > bounds[1])))}: {name} runs from {low:g} to "
                     f"{high:g}, not from 0 to {self._white:g}; set {option('scale')} to what values are divided by: "
-                    "255 for pixels" + (", or 1 to keep them" if self._dtype.kind == "f" else "")
+                    "255 for pixels" + ", or 1 to keep them" * (self._dtype.kind == "f" and not self._drops_opacity)
                 )
         elif self._dtype.kind != "f" and not np.can_cast(values.dtype, self._dtype):
             with np.errstate(invalid="ignore"):

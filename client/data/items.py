@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch
 from ...core.description import Description, Input
 from ...protos.errors import WrongShape
 from .arrays import count
+from .distances import Distortion
 from .fields import Fields, as_array
 from .inputs import InputFit
 from .options import DataOptions
@@ -26,6 +27,13 @@ class Collator:
 
     def __init__(self, model: Description, options: DataOptions) -> None:
         self._model, self._options = model, options
+        self.distortions: dict[str, list[Distortion]] = {}
+
+    def recording(self) -> Self:
+        """A collator like this one that keeps the `distortions` of all its rows, by input and in order."""
+        twin = type(self)(self._model, self._options)
+        twin.distortions = {spec.name: [] for spec in self._model.inputs}
+        return twin
 
     def items(self, items: Sequence[Fields], where: Where) -> tuple[dict[str, torch.Tensor], Array | None]:
         inputs = {
@@ -38,9 +46,11 @@ class Collator:
         arrays = {name: as_array(values, where(0)) for name, values in batch.inputs.items()}
         targets = None if batch.target is None else as_array(batch.target, where(0))
         count([*arrays.items(), *([] if targets is None else [("y", targets)])], f"the batch at {where(0)}")
-        return {
-            spec.name: _fitted(arrays[spec.name], spec, self._options, where) for spec in self._model.inputs
-        }, targets
+        inputs = {}
+        for spec in self._model.inputs:
+            inputs[spec.name], distortion = _fitted(arrays[spec.name], spec, self._options, where)
+            self.distortions.get(spec.name, []).extend([distortion] * len(inputs[spec.name]))
+        return inputs, targets
 
     def _column(self, values: Sequence[Any], spec: Input, where: Where) -> torch.Tensor:
         # Rows of one shape and dtype are converted together, which is many times faster for small ones.
@@ -48,15 +58,17 @@ class Collator:
         groups: dict[object, list[int]] = defaultdict(list)
         for i, array in enumerate(arrays):
             groups[is_picture(values[i]), array.shape, array.dtype, i * array.size >> 22].append(i)
-        column = None
+        column, distortions = None, {}
         for rows in groups.values():
             options = replace(self._options, layout="hwc") if is_picture(values[rows[0]]) else self._options
-            tensor = _fitted(np.stack([arrays[i] for i in rows]), spec, options, among(where, rows))
+            tensor, distortion = _fitted(np.stack([arrays[i] for i in rows]), spec, options, among(where, rows))
             if column is None:
                 column = tensor.new_empty(len(values), *tensor.shape[1:])
             require_alike(tensor.shape[1:], column.shape[1:], f"input {spec.name!r}", where(rows[0]), where(0))
             column[rows] = tensor
+            distortions |= dict.fromkeys(rows, distortion)
         assert column is not None
+        self.distortions.get(spec.name, []).extend(distortions[i] for i in range(len(values)))
         return column
 
 
@@ -90,5 +102,6 @@ def pixels(image: "Image") -> Array:
     return np.atleast_3d(np.asarray(image))
 
 
-def _fitted(values: Array, spec: Input, options: DataOptions, where: Where) -> torch.Tensor:
-    return InputFit(values, spec, options, where(0))(values, where)
+def _fitted(values: Array, spec: Input, options: DataOptions, where: Where) -> tuple[torch.Tensor, Distortion]:
+    fit = InputFit(values, spec, options, where(0))
+    return fit(values, where), fit.distortion

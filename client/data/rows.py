@@ -14,6 +14,7 @@ import torch
 
 from ...core.devices import seeded
 from ...protos.errors import EmptyBatch, WrongIndex, WrongShape
+from .distances import Distortion
 from .options import option
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -64,6 +65,10 @@ class Rows(ABC):
             raise WrongIndex(f"row {chosen[wrong][0]} is outside {self.source}, which has 0 to {len(self) - 1}")
         with repeatable(seed) if self.random and seed is not None else nullcontext():
             return self._read(chosen)
+
+    def distortions(self, indices: Array, name: str) -> list[Distortion]:
+        """What reading does to each of these rows of the input `name`. Rows that convert or wrap others must say."""
+        return [Distortion()] * len(indices)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -11,11 +11,21 @@ import numpy as np
 from ...core.description import Description
 from ...protos.errors import EmptyBatch, WrongShape
 from .arrays import ArrayRows
+from .distances import Distortion
 from .fields import split
 from .items import Collator
 from .options import DataOptions
 from .rows import Array, Rows, require_alike
 from .spool import spool
+
+
+class _Spooled(ArrayRows):
+    """Rows that were converted before they were stored."""
+
+    recorded: dict[str, list[Distortion]]
+
+    def distortions(self, indices: Array, name: str) -> list[Distortion]:
+        return [self.recorded[name][row] for row in indices]
 
 
 def spooled(chunks: Iterable[Any], model: Description, options: DataOptions, source: str, *, collated: bool) -> Rows:
@@ -24,7 +34,7 @@ def spooled(chunks: Iterable[Any], model: Description, options: DataOptions, sou
     def place(start: int, row: int) -> str:
         return f"{source}, row {start + row}"
 
-    collator, rows = Collator(model, options), 0
+    collator, rows = Collator(model, options).recording(), 0
     shapes: dict[str, tuple[int, ...]] = {}
     targets: list[Array] = []
     with ExitStack() as stack:
@@ -53,4 +63,6 @@ def spooled(chunks: Iterable[Any], model: Description, options: DataOptions, sou
     # The inputs are the model's by now, and must not be scaled or turned a second time.
     options = replace(options, scale=None, layout=None, size=None)
     checksums = [each.checksum for each in spools.values()]
-    return ArrayRows(arrays, np.concatenate(targets) if targets else None, model, options, source, checksums=checksums)
+    stored = _Spooled(arrays, np.concatenate(targets) if targets else None, model, options, source, checksums=checksums)
+    stored.recorded = collator.distortions
+    return stored

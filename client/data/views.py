@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ...protos.errors import InvalidArgument
+from .distances import Distortion
 from .options import option, some
 from .rows import Array, Batch, Rows, concatenated
 
@@ -36,6 +37,13 @@ class Joined(Rows):
         batch = concatenated(batches, lambda i: self._parts[present[i]].source)
         return batch.at(torch.from_numpy(np.argsort(np.argsort(owners, kind="stable"))))
 
+    def distortions(self, indices: Array, name: str) -> list[Distortion]:
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        found = {
+            k: iter(self._parts[k].distortions(indices[owners == k] - self._starts[k], name)) for k in np.unique(owners)
+        }
+        return [next(found[k]) for k in owners]
+
     def _identity(self) -> Sequence[object]:
         return [part.fingerprint for part in self._parts]
 
@@ -54,6 +62,9 @@ class Subset(Rows):
     def _read(self, indices: Array) -> Batch:
         return self._rows.take(torch.from_numpy(self._indices[indices]))
 
+    def distortions(self, indices: Array, name: str) -> list[Distortion]:
+        return self._rows.distortions(self._indices[indices], name)
+
     def _identity(self) -> Sequence[object]:
         return [self._rows.fingerprint, self._indices[:16].tolist()]
 
@@ -70,6 +81,9 @@ class Numbered(Rows):
 
     def _read(self, indices: Array) -> Batch:
         return Batch(self._rows.take(torch.from_numpy(indices)).inputs, torch.from_numpy(indices).long() + self._first)
+
+    def distortions(self, indices: Array, name: str) -> list[Distortion]:
+        return self._rows.distortions(indices, name)
 
     def _identity(self) -> Sequence[object]:
         return [self._rows.fingerprint]

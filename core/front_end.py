@@ -1,5 +1,6 @@
 """A network that runs before the model, kept as self-contained ONNX so that it needs none of its maker's code."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from .trial import agree
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+_ROW_SHAPES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +73,18 @@ class FrontEnd:
             raise BadFile(f"the plugin's front-end fails on a batch of shape {list(x.shape)}: {error}") from None
         return torch.cat([torch.from_numpy(result) for result in results]).to(x.dtype)
 
+    def by_row(self, x: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        """As a call, but no row can affect another: they run together only where the graph proves that."""
+        if len(x) == 1 or self._keeps_rows_apart(tuple(x.shape[1:])):
+            return self(x, device)
+        return one_at_a_time(functools.partial(self, device=device), x)
+
+    @functools.cached_property
+    def _keeps_rows_apart(self) -> Callable[[tuple[int, ...]], bool]:
+        from .row_proof import keeps_rows_apart
+
+        return functools.lru_cache(_ROW_SHAPES)(functools.partial(keeps_rows_apart, self.proto()))
+
     def _opened(self, device: torch.device) -> Any:
         model = self.proto()
         try:
@@ -90,7 +105,14 @@ def _computes_indices(model: "ModelProto") -> bool:
     return any(node.op_type in UNCHECKED_ON_CUDA and node.input[1] not in constants for node in nodes)
 
 
+def one_at_a_time(front: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([front(row) for row in x.split(1)])
+
+
 def mixes_rows(front: Callable[[torch.Tensor], torch.Tensor], batch: torch.Tensor) -> bool:
-    """Whether a front-end gives the first or the last row something else when it is alone, as a random one does too."""
+    """Whether a front-end gives the first or the last row something else when it is alone, as a random one does too.
+
+    This trial finds mistakes. Passing it proves nothing, so rows that must stay apart still go `by_row`.
+    """
     together, alone = front(batch)[[0, -1]], torch.cat([front(batch[:1]), front(batch[-1:])])
     return not agree(alone, together, 1e-4)

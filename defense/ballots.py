@@ -5,7 +5,7 @@ import hashlib
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -15,7 +15,7 @@ from ..client import RemoteModel
 from ..client.backends.passes import Tensors
 from ..client.backends.paying import Tag
 from ..client.backends.waiting import ahead
-from ..core.front_end import FrontEnd
+from ..core.front_end import FrontEnd, one_at_a_time
 from ..core.journal import Journal
 from ..core.noise import Noise
 from ..core.query import Query
@@ -50,12 +50,10 @@ class Ballots:
         self._voters, self._name, self._sigma = voters, name, sigma
         self._journal = journal
         self._row_bytes = sum(x.nbytes for x in first.values())
-        fronts = [
-            (key, functools.partial(f, device=device) if isinstance(f, FrontEnd) else f) for key, f in model.fronts
-        ]
-        self._model = replace(model, fronts=tuple(fronts))
-        for key, front in fronts:
-            require_independent(front, Noise(key, sigma, torch.tensor([0]), 4).added(first[key])[:, 0])
+        for key, front in model.fronts:
+            batched = functools.partial(front, device=device) if isinstance(front, FrontEnd) else front
+            require_independent(batched, Noise(key, sigma, torch.tensor([0]), 4).added(first[key])[:, 0])
+        self._model = replace(model, fronts=tuple((key, _by_row(front, device)) for key, front in model.fronts))
         self._evaluations = float(_FIRST_EVALUATIONS)
 
     @property
@@ -115,6 +113,15 @@ class Ballots:
                 self._evaluations = min(pace, 8 * max(self._evaluations, votes.numel()))
             first += draws
             yield votes
+
+
+def _by_row(
+    front: Callable[[torch.Tensor], torch.Tensor], device: torch.device
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A Python function has no graph from which to prove that it keeps rows apart."""
+    if isinstance(front, FrontEnd):
+        return functools.partial(front.by_row, device=device)
+    return functools.partial(one_at_a_time, front)
 
 
 def _place(rows: torch.Tensor, first: int) -> str:

@@ -19,11 +19,15 @@ from .settings import ModelSettings
 
 @dataclass(frozen=True, eq=False)
 class Mount:
-    """What is always added to a model for some callers, by the graph's own names. It makes a `version` of its own."""
+    """What is always added to a model for some callers, by the graph's own names. It makes a `version` of its own.
+
+    Where the model has `independent_rows`, the front-ends are run so that it keeps them.
+    """
 
     version: str
     offset: Tensors = field(default_factory=dict)
     front_ends: tuple[FrontEnd, ...] = ()
+    independent_rows: bool = True
 
     def then(self, plugin: Plugin, aliases: Mapping[str, str]) -> "Mount":
         """With a plugin that was made on this."""
@@ -35,13 +39,14 @@ class Mount:
             digest.update(hashlib.sha256(front_end.input.encode()).digest() + hashlib.sha256(front_end.onnx).digest())
         real = real_names(aliases)
         offset = summed(self.offset, {real.get(name, name): values for name, values in plugin.offset.items()})
-        return Mount(f"{self.version}+{digest.hexdigest()[:16]}", offset, (*plugin.front_ends, *self.front_ends))
+        version = f"{self.version}+{digest.hexdigest()[:16]}"
+        return replace(self, version=version, offset=offset, front_ends=(*plugin.front_ends, *self.front_ends))
 
     def fronted(self, inputs: Tensors) -> dict[str, torch.Tensor]:
         inputs = dict(inputs)
         for front_end in self.front_ends:
             x = inputs[front_end.input]
-            inputs[front_end.input] = front_end(x).to(x.device)
+            inputs[front_end.input] = (front_end.by_row(x) if self.independent_rows else front_end(x)).to(x.device)
         return inputs
 
 
@@ -58,7 +63,8 @@ def alias_problems(aliases: Mapping[str, str], names: Collection[str]) -> list[s
 
 def mounts(prepared: Prepared, settings: ModelSettings) -> dict[str, Mount]:
     """By the key's name; that under "" is for all others. A key's own plugins come on top of the common ones."""
-    common = _stacked(Mount(prepared.version), settings.plugins, prepared, settings)[-1]
+    bare = Mount(prepared.version, independent_rows=prepared.survey.independent_rows)
+    common = _stacked(bare, settings.plugins, prepared, settings)[-1]
     own = {key: _stacked(common, files, prepared, settings)[-1] for key, files in settings.key_plugins.items()}
     return own | {"": common}
 
@@ -107,7 +113,7 @@ def _require_fit(plugin: Plugin, prepared: Prepared, settings: ModelSettings) ->
         x = batch.get(front_end.input)
         if x is None or not x.is_floating_point() or front_end(x).shape != x.shape:
             raise BadFile(f"its front-end for {front_end.input!r} fits no input of the model")
-        # Rows are chunked and stacked on the word of the model alone.
+        # It would be run a row at a time, which is not what its maker meant.
         if prepared.survey.independent_rows and mixes_rows(front_end, x):
             raise BadFile("its front-end mixes the rows of a batch, or is random")
 

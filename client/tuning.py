@@ -94,6 +94,7 @@ class Job:
         tensors = hashlib.sha256(repr(list(about.tunable)).encode()).hexdigest()
         known = identity(self.model, self.name, described(self.method), self.seed, split)
         known |= {"loss": self.loss, "set of tunable tensors": tensors}
+        known["version of its loss"] = about.loss_versions.get(self.loss, "")
         known["function in its method"] = hashlib.sha256(repr([*_nameless(self.method)]).encode()).hexdigest()
         return Run(self.model, self.method.learner(setting), judge, budget, known)
 

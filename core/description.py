@@ -78,6 +78,8 @@ class Description:
     queries: tuple[str, ...] = ("labels", "losses")
     replicas: int = 1
     smoothing: Smoothing | None = None
+    loss_versions: dict[str, str] = field(default_factory=dict)
+    pin: str = ""
 
     @property
     def revision(self) -> str:
@@ -121,6 +123,8 @@ class Description:
             queries=tuple(message.queries),
             replicas=max(1, message.replicas),
             smoothing=Smoothing(noise.input, noise.sigma, noise.n, noise.alpha) if noise.n else None,
+            loss_versions=dict(message.loss_versions),
+            pin=message.pin,
         )
 
 

@@ -118,7 +118,9 @@ def keeps_rows_apart(model: onnx.ModelProto, row: tuple[int, ...]) -> bool:
     except Exception:  # the runtime's errors share no class; a graph that fails on made-up rows has no proof
         return False
     (shapes, values), (other_shapes, other_values) = runs
-    if any([[rows, *shapes[name][1:]] for rows in _BATCHES] != [[*shapes[name]], [*other_shapes[name]]] for name in data):
+    if any(
+        [[rows, *shapes[name][1:]] for rows in _BATCHES] != [[*shapes[name]], [*other_shapes[name]]] for name in data
+    ):
         return False
     sizes: set[str] = set()
     for proto in graph.node:

@@ -54,7 +54,9 @@ class Schedule:
     radii: tuple[float, ...]
     looks: tuple[Look, ...]
 
-    def settled(self, votes: torch.Tensor, look: Look, in_units: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    def settled(
+        self, votes: torch.Tensor, look: Look, in_units: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
         """`in_units` takes these rows' radii from the model's input to the data."""
         draws, radii = torch.tensor(look.draws), torch.tensor(self.radii, dtype=torch.float64)[:, None]
         least = radius_of(lower_bound(votes, draws, look.alpha), self.sigma)

@@ -8,12 +8,13 @@ import torch
 from ..client import DataOptions, RemoteModel
 from ..client.data import Data, as_rows
 from ..client.data.rows import spread
+from ..client.pinning import Pin
 from ..client.scoring import require_budget
 from ..core.autocast import without_autocast
-from ..core.checkpoint import Checkpoint, saving
+from ..core.checkpoint import Checkpoint
 from ..core.devices import chosen_device
 from ..core.losses import NO_LABEL
-from ..core.noise import MOST_DRAWS
+from ..core.noise import MOST_DRAWS, Noise
 from ..core.progress import Reporter, Watcher
 from ..core.smoothable import noisy_input, smoothing
 from ..core.storage import PathLike, locked
@@ -82,11 +83,12 @@ def certify(
         if saved := Checkpoint.at(checkpoint if resume else None, "tally"):
             count.restore(saved)
         ballots = Ballots(model, voters, name, sigma, chosen_device(device), count.journal)
+        pin = _pin(model, voters, name, sigma)
         # A sequential run mostly needs far less than its quote, and with a checkpoint it loses nothing by running out.
         if not (sequential and checkpoint):
             job = "certifying" + ", should no row stop early," * sequential
-            require_budget(model, count.to_come - ballots.asked, job)
-        with saving(checkpoint, count.checkpoint, count.journal) as save:
+            require_budget(model, count.to_come - ballots.asked + pin.evaluations, job)
+        with pin.saving(checkpoint, saved, count.checkpoint, count.journal) as save:
             tell(quote=most, note=ballots.quote(n0 + n, len(plan.looks)))
             for _ in count.steps(ballots):
                 save()
@@ -130,13 +132,22 @@ def predict(
         if saved := Checkpoint.at(checkpoint if resume else None, "predictions"):
             found.restore(saved)
         ballots = Ballots(model, voters, name, sigma, chosen_device(device), found.journal)
-        require_budget(model, total - found.done * n - ballots.asked, "predicting")
-        with saving(checkpoint, found.checkpoint, found.journal) as save:
+        pin = _pin(model, voters, name, sigma)
+        require_budget(model, total - found.done * n - ballots.asked + pin.evaluations, "predicting")
+        with pin.saving(checkpoint, saved, found.checkpoint, found.journal) as save:
             report("predicting", found.done * n, total, quote=total, note=ballots.quote(n))
             for _ in found.steps(ballots, n, alpha, about.classes):
                 save()
                 report("predicting", found.done * n, total, evaluations=found.done * n)
     return found.labels
+
+
+def _pin(model: RemoteModel, voters: Voters, name: str, sigma: float) -> Pin:
+    def noisy(places: torch.Tensor) -> dict[str, torch.Tensor]:
+        inputs = voters.inputs(places)
+        return inputs | {name: Noise(name, sigma, torch.arange(len(places))).added(inputs[name])[0]}
+
+    return Pin(model, len(voters), noisy)
 
 
 def _require_resumable(model: RemoteModel, checkpoint: PathLike | None) -> None:

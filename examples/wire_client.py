@@ -107,7 +107,7 @@ def main(given):
         oracle = stubs.OracleStub(channel)
         description = oracle.Describe(pb.ModelRequest(), metadata=metadata)
         request = pb.QueryRequest(
-            version=revision(description),
+            version=f"{revision(description)}@{description.pin}",
             inputs=[{"name": description.inputs[0].name, "tensor": tensor(batch["x"])}],
             targets=tensor(batch["y"]),
             weight_directions={"seeds": seeds, "rank": given.rank, "factor_seed": factor_seed},

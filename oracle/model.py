@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,7 +25,7 @@ from .hardware import Hardware
 from .loading import tunable
 from .loading.prepare import Prepared, prepare
 from .loading.session import CPU
-from .owner_losses import offered_losses
+from .owner_losses import loss_versions, offered_losses
 from .queries.chooser import Chooser
 from .queries.offset_cache import OffsetCache
 from .queries.pass_cache import PassCache
@@ -131,8 +133,9 @@ def load(name: str, settings: ModelSettings) -> Model:
         path="difference" if difference else "general",
         limits=_limits(prepared, tensors, settings),
         queries=settings.queries,
+        loss_versions=loss_versions(losses),
     )
-    description = _smoothed(description, settings)
+    description = _pinned(_smoothed(description, settings))
     probing = (difference or general).hardware
     offsets, held = OffsetCache(description, probing), PassCache(probing.for_passes)
     real_names = mounting.real_names(settings.aliases)
@@ -169,6 +172,13 @@ def _smoothed(description: Description, settings: ModelSettings) -> Description:
     except InvalidArgument as error:
         raise BadModel(f"smoothing: {error}") from None
     return dataclasses.replace(description, smoothing=found, queries=("labels",))
+
+
+def _pinned(description: Description) -> Description:
+    """What is pinned stays out of the version, since a plugin fits the model whatever that is."""
+    smoothing = description.smoothing and dataclasses.astuple(description.smoothing)
+    terms = json.dumps([smoothing, description.losses[0], description.loss_versions], sort_keys=True)
+    return dataclasses.replace(description, pin=hashlib.sha256(terms.encode()).hexdigest()[:16])
 
 
 def _aliased(tensors: Mapping[str, Tunable], aliases: Mapping[str, str]) -> dict[str, Tunable]:

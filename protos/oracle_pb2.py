@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bzoracle/protos/oracle.proto\x12\nzoracle.v1\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"?\n\x0bNamedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06tensor\x18\x02 \x01(\x0b\x32\x12.zoracle.v1.Tensor\".\n\x0cModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\xa5\x06\n\x0b\x44\x65scription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12-\n\x06inputs\x18\x03 \x03(\x0b\x32\x1d.zoracle.v1.Description.Input\x12\x14\n\x0coutput_shape\x18\x04 \x03(\x03\x12\x0f\n\x07\x63lasses\x18\x05 \x01(\x03\x12\x0e\n\x06losses\x18\x06 \x03(\t\x12\x30\n\x07tunable\x18\x07 \x03(\x0b\x32\x1f.zoracle.v1.Description.Tunable\x12\x16\n\x0eweights_shared\x18\x08 \x01(\x08\x12\x18\n\x10independent_rows\x18\t \x01(\x08\x12\x12\n\nrepeatable\x18\n \x01(\x08\x12\x16\n\x0eoutputs_shared\x18\x0b \x01(\x08\x12\x0e\n\x06\x64\x65vice\x18\x0c \x01(\t\x12\x0c\n\x04path\x18\r \x01(\t\x12.\n\x06limits\x18\x0e \x01(\x0b\x32\x1e.zoracle.v1.Description.Limits\x12\x0f\n\x07queries\x18\x0f \x03(\t\x12\x10\n\x08replicas\x18\x10 \x01(\x03\x12\x34\n\tsmoothing\x18\x11 \x01(\x0b\x32!.zoracle.v1.Description.Smoothing\x1a\x33\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x1a\x41\n\x07Tunable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0b\n\x03rms\x18\x03 \x01(\x01\x12\x0c\n\x04\x63ost\x18\x04 \x01(\x01\x1a\x9c\x01\n\x06Limits\x12\x15\n\rrequest_bytes\x18\x01 \x01(\x03\x12\x0c\n\x04rows\x18\x02 \x01(\x03\x12\x0e\n\x06probes\x18\x03 \x01(\x03\x12\x14\n\x0creply_values\x18\x04 \x01(\x03\x12\x13\n\x0bstep_values\x18\x05 \x01(\x03\x12\x14\n\x0cweight_probe\x18\x06 \x01(\x01\x12\x0e\n\x06offset\x18\x07 \x01(\x01\x12\x0c\n\x04\x61rea\x18\x08 \x01(\x03\x1a\x43\n\tSmoothing\x12\r\n\x05input\x18\x01 \x01(\t\x12\r\n\x05sigma\x18\x02 \x01(\x01\x12\t\n\x01n\x18\x03 \x01(\x03\x12\r\n\x05\x61lpha\x18\x04 \x01(\x01\".\n\x06\x42udget\x12\x16\n\tremaining\x18\x01 \x01(\x03H\x00\x88\x01\x01\x42\x0c\n\n_remaining\"@\n\x0cWeightsReply\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06values\x18\x02 \x01(\x0b\x32\x12.zoracle.v1.Tensor\"=\n\x11WeightCoordinates\x12(\n\x07indices\x18\x01 \x03(\x0b\x32\x17.zoracle.v1.NamedTensor\"\xad\x01\n\x10WeightDirections\x12\r\n\x05seeds\x18\x01 \x03(\x06\x12\x38\n\x06scales\x18\x02 \x03(\x0b\x32(.zoracle.v1.WeightDirections.ScalesEntry\x12\x0c\n\x04rank\x18\x03 \x01(\x03\x12\x13\n\x0b\x66\x61\x63tor_seed\x18\x04 \x01(\x06\x1a-\n\x0bScalesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"|\n\x06Offset\x12&\n\x05\x64\x65nse\x18\x01 \x03(\x0b\x32\x17.zoracle.v1.NamedTensor\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\x0c\x12+\n\x05steps\x18\x03 \x01(\x0b\x32\x1c.zoracle.v1.WeightDirections\x12\r\n\x05sizes\x18\x04 \x03(\x01\"\xa8\x02\n\x0bInputProbes\x12\r\n\x05input\x18\x01 \x01(\t\x12)\n\x0b\x63oordinates\x18\x02 \x01(\x0b\x32\x12.zoracle.v1.TensorH\x00\x12\x33\n\ndirections\x18\x03 \x01(\x0b\x32\x1d.zoracle.v1.InputProbes.SeedsH\x00\x12\x32\n\x07\x63osines\x18\x04 \x01(\x0b\x32\x1f.zoracle.v1.InputProbes.CosinesH\x00\x12#\n\x05\x62\x61sis\x18\x05 \x01(\x0b\x32\x12.zoracle.v1.TensorH\x00\x1a)\n\x05Seeds\x12\r\n\x05seeds\x18\x01 \x03(\x06\x12\x11\n\tfirst_row\x18\x02 \x01(\x03\x1a\x1e\n\x07\x43osines\x12\x13\n\x0b\x66requencies\x18\x01 \x03(\x03\x42\x06\n\x04kind\"k\n\x05Noise\x12\r\n\x05input\x18\x01 \x01(\t\x12\r\n\x05sigma\x18\x02 \x01(\x01\x12!\n\x05seeds\x18\x03 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12\x12\n\nfirst_draw\x18\x04 \x01(\x03\x12\r\n\x05\x64raws\x18\x05 \x01(\x03\"\xdc\x04\n\x0cQueryRequest\x12\x10\n\x08\x66ragment\x18\x01 \x01(\x0c\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\'\n\x06inputs\x18\x05 \x03(\x0b\x32\x17.zoracle.v1.NamedTensor\x12#\n\x07targets\x18\x06 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12\x0c\n\x04loss\x18\x07 \x01(\t\x12\"\n\x06offset\x18\x08 \x01(\x0b\x32\x12.zoracle.v1.Offset\x12\x13\n\x0bwant_labels\x18\t \x01(\x08\x12\x13\n\x0bwant_losses\x18\n \x01(\x08\x12\x14\n\x0cwant_outputs\x18\x0b \x01(\x08\x12;\n\x12weight_coordinates\x18\x0c \x01(\x0b\x32\x1d.zoracle.v1.WeightCoordinatesH\x00\x12\x39\n\x11weight_directions\x18\r \x01(\x0b\x32\x1c.zoracle.v1.WeightDirectionsH\x00\x12/\n\x0cinput_probes\x18\x0e \x01(\x0b\x32\x17.zoracle.v1.InputProbesH\x00\x12\n\n\x02mu\x18\x0f \x01(\x01\x12\x0f\n\x07\x63\x65ntral\x18\x10 \x01(\x08\x12\x0f\n\x07per_row\x18\x11 \x01(\x08\x12\x1d\n\x15\x65valuations_to_follow\x18\x12 \x01(\x04\x12 \n\x05noise\x18\x13 \x01(\x0b\x32\x11.zoracle.v1.Noise\x12\x11\n\ttolerance\x18\x14 \x01(\x01\x12\x11\n\tcurvature\x18\x15 \x01(\x08\x42\x08\n\x06probes\"\xfe\x01\n\nQueryReply\x12\x0f\n\x07\x63harged\x18\x01 \x01(\x03\x12\x11\n\tfirst_row\x18\x02 \x01(\x03\x12\x13\n\x0b\x66irst_probe\x18\x03 \x01(\x03\x12\"\n\x06labels\x18\x04 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12\"\n\x06losses\x18\x05 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12#\n\x07outputs\x18\x06 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12\'\n\x0b\x64ifferences\x18\x07 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12!\n\x05votes\x18\x08 \x01(\x0b\x32\x12.zoracle.v1.Tensor\"7\n\x0cQueryReplies\x12\'\n\x07replies\x18\x01 \x03(\x0b\x32\x16.zoracle.v1.QueryReply2\xc7\x02\n\x06Oracle\x12=\n\x08\x44\x65scribe\x12\x18.zoracle.v1.ModelRequest\x1a\x17.zoracle.v1.Description\x12\x39\n\tGetBudget\x12\x18.zoracle.v1.ModelRequest\x1a\x12.zoracle.v1.Budget\x12\x42\n\nGetWeights\x12\x18.zoracle.v1.ModelRequest\x1a\x18.zoracle.v1.WeightsReply0\x01\x12=\n\x05Query\x12\x18.zoracle.v1.QueryRequest\x1a\x16.zoracle.v1.QueryReply(\x01\x30\x01\x12@\n\nQuickQuery\x12\x18.zoracle.v1.QueryRequest\x1a\x18.zoracle.v1.QueryRepliesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bzoracle/protos/oracle.proto\x12\nzoracle.v1\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"?\n\x0bNamedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06tensor\x18\x02 \x01(\x0b\x32\x12.zoracle.v1.Tensor\".\n\x0cModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\xa9\x07\n\x0b\x44\x65scription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12-\n\x06inputs\x18\x03 \x03(\x0b\x32\x1d.zoracle.v1.Description.Input\x12\x14\n\x0coutput_shape\x18\x04 \x03(\x03\x12\x0f\n\x07\x63lasses\x18\x05 \x01(\x03\x12\x0e\n\x06losses\x18\x06 \x03(\t\x12\x30\n\x07tunable\x18\x07 \x03(\x0b\x32\x1f.zoracle.v1.Description.Tunable\x12\x16\n\x0eweights_shared\x18\x08 \x01(\x08\x12\x18\n\x10independent_rows\x18\t \x01(\x08\x12\x12\n\nrepeatable\x18\n \x01(\x08\x12\x16\n\x0eoutputs_shared\x18\x0b \x01(\x08\x12\x0e\n\x06\x64\x65vice\x18\x0c \x01(\t\x12\x0c\n\x04path\x18\r \x01(\t\x12.\n\x06limits\x18\x0e \x01(\x0b\x32\x1e.zoracle.v1.Description.Limits\x12\x0f\n\x07queries\x18\x0f \x03(\t\x12\x10\n\x08replicas\x18\x10 \x01(\x03\x12\x34\n\tsmoothing\x18\x11 \x01(\x0b\x32!.zoracle.v1.Description.Smoothing\x12@\n\rloss_versions\x18\x12 \x03(\x0b\x32).zoracle.v1.Description.LossVersionsEntry\x12\x0b\n\x03pin\x18\x13 \x01(\t\x1a\x33\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x1a\x41\n\x07Tunable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0b\n\x03rms\x18\x03 \x01(\x01\x12\x0c\n\x04\x63ost\x18\x04 \x01(\x01\x1a\x9c\x01\n\x06Limits\x12\x15\n\rrequest_bytes\x18\x01 \x01(\x03\x12\x0c\n\x04rows\x18\x02 \x01(\x03\x12\x0e\n\x06probes\x18\x03 \x01(\x03\x12\x14\n\x0creply_values\x18\x04 \x01(\x03\x12\x13\n\x0bstep_values\x18\x05 \x01(\x03\x12\x14\n\x0cweight_probe\x18\x06 \x01(\x01\x12\x0e\n\x06offset\x18\x07 \x01(\x01\x12\x0c\n\x04\x61rea\x18\x08 \x01(\x03\x1a\x43\n\tSmoothing\x12\r\n\x05input\x18\x01 \x01(\t\x12\r\n\x05sigma\x18\x02 \x01(\x01\x12\t\n\x01n\x18\x03 \x01(\x03\x12\r\n\x05\x61lpha\x18\x04 \x01(\x01\x1a\x33\n\x11LossVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\".\n\x06\x42udget\x12\x16\n\tremaining\x18\x01 \x01(\x03H\x00\x88\x01\x01\x42\x0c\n\n_remaining\"@\n\x0cWeightsReply\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06values\x18\x02 \x01(\x0b\x32\x12.zoracle.v1.Tensor\"=\n\x11WeightCoordinates\x12(\n\x07indices\x18\x01 \x03(\x0b\x32\x17.zoracle.v1.NamedTensor\"\xad\x01\n\x10WeightDirections\x12\r\n\x05seeds\x18\x01 \x03(\x06\x12\x38\n\x06scales\x18\x02 \x03(\x0b\x32(.zoracle.v1.WeightDirections.ScalesEntry\x12\x0c\n\x04rank\x18\x03 \x01(\x03\x12\x13\n\x0b\x66\x61\x63tor_seed\x18\x04 \x01(\x06\x1a-\n\x0bScalesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"|\n\x06Offset\x12&\n\x05\x64\x65nse\x18\x01 \x03(\x0b\x32\x17.zoracle.v1.NamedTensor\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\x0c\x12+\n\x05steps\x18\x03 \x01(\x0b\x32\x1c.zoracle.v1.WeightDirections\x12\r\n\x05sizes\x18\x04 \x03(\x01\"\xa8\x02\n\x0bInputProbes\x12\r\n\x05input\x18\x01 \x01(\t\x12)\n\x0b\x63oordinates\x18\x02 \x01(\x0b\x32\x12.zoracle.v1.TensorH\x00\x12\x33\n\ndirections\x18\x03 \x01(\x0b\x32\x1d.zoracle.v1.InputProbes.SeedsH\x00\x12\x32\n\x07\x63osines\x18\x04 \x01(\x0b\x32\x1f.zoracle.v1.InputProbes.CosinesH\x00\x12#\n\x05\x62\x61sis\x18\x05 \x01(\x0b\x32\x12.zoracle.v1.TensorH\x00\x1a)\n\x05Seeds\x12\r\n\x05seeds\x18\x01 \x03(\x06\x12\x11\n\tfirst_row\x18\x02 \x01(\x03\x1a\x1e\n\x07\x43osines\x12\x13\n\x0b\x66requencies\x18\x01 \x03(\x03\x42\x06\n\x04kind\"k\n\x05Noise\x12\r\n\x05input\x18\x01 \x01(\t\x12\r\n\x05sigma\x18\x02 \x01(\x01\x12!\n\x05seeds\x18\x03 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12\x12\n\nfirst_draw\x18\x04 \x01(\x03\x12\r\n\x05\x64raws\x18\x05 \x01(\x03\"\xdc\x04\n\x0cQueryRequest\x12\x10\n\x08\x66ragment\x18\x01 \x01(\x0c\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\'\n\x06inputs\x18\x05 \x03(\x0b\x32\x17.zoracle.v1.NamedTensor\x12#\n\x07targets\x18\x06 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12\x0c\n\x04loss\x18\x07 \x01(\t\x12\"\n\x06offset\x18\x08 \x01(\x0b\x32\x12.zoracle.v1.Offset\x12\x13\n\x0bwant_labels\x18\t \x01(\x08\x12\x13\n\x0bwant_losses\x18\n \x01(\x08\x12\x14\n\x0cwant_outputs\x18\x0b \x01(\x08\x12;\n\x12weight_coordinates\x18\x0c \x01(\x0b\x32\x1d.zoracle.v1.WeightCoordinatesH\x00\x12\x39\n\x11weight_directions\x18\r \x01(\x0b\x32\x1c.zoracle.v1.WeightDirectionsH\x00\x12/\n\x0cinput_probes\x18\x0e \x01(\x0b\x32\x17.zoracle.v1.InputProbesH\x00\x12\n\n\x02mu\x18\x0f \x01(\x01\x12\x0f\n\x07\x63\x65ntral\x18\x10 \x01(\x08\x12\x0f\n\x07per_row\x18\x11 \x01(\x08\x12\x1d\n\x15\x65valuations_to_follow\x18\x12 \x01(\x04\x12 \n\x05noise\x18\x13 \x01(\x0b\x32\x11.zoracle.v1.Noise\x12\x11\n\ttolerance\x18\x14 \x01(\x01\x12\x11\n\tcurvature\x18\x15 \x01(\x08\x42\x08\n\x06probes\"\xfe\x01\n\nQueryReply\x12\x0f\n\x07\x63harged\x18\x01 \x01(\x03\x12\x11\n\tfirst_row\x18\x02 \x01(\x03\x12\x13\n\x0b\x66irst_probe\x18\x03 \x01(\x03\x12\"\n\x06labels\x18\x04 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12\"\n\x06losses\x18\x05 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12#\n\x07outputs\x18\x06 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12\'\n\x0b\x64ifferences\x18\x07 \x01(\x0b\x32\x12.zoracle.v1.Tensor\x12!\n\x05votes\x18\x08 \x01(\x0b\x32\x12.zoracle.v1.Tensor\"7\n\x0cQueryReplies\x12\'\n\x07replies\x18\x01 \x03(\x0b\x32\x16.zoracle.v1.QueryReply2\xc7\x02\n\x06Oracle\x12=\n\x08\x44\x65scribe\x12\x18.zoracle.v1.ModelRequest\x1a\x17.zoracle.v1.Description\x12\x39\n\tGetBudget\x12\x18.zoracle.v1.ModelRequest\x1a\x12.zoracle.v1.Budget\x12\x42\n\nGetWeights\x12\x18.zoracle.v1.ModelRequest\x1a\x18.zoracle.v1.WeightsReply0\x01\x12=\n\x05Query\x12\x18.zoracle.v1.QueryRequest\x1a\x16.zoracle.v1.QueryReply(\x01\x30\x01\x12@\n\nQuickQuery\x12\x18.zoracle.v1.QueryRequest\x1a\x18.zoracle.v1.QueryRepliesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'zoracle.protos.oracle_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_DESCRIPTION_LOSSVERSIONSENTRY']._loaded_options = None
+  _globals['_DESCRIPTION_LOSSVERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_WEIGHTDIRECTIONS_SCALESENTRY']._loaded_options = None
   _globals['_WEIGHTDIRECTIONS_SCALESENTRY']._serialized_options = b'8\001'
   _globals['_TENSOR']._serialized_start=43
@@ -40,41 +42,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELREQUEST']._serialized_start=162
   _globals['_MODELREQUEST']._serialized_end=208
   _globals['_DESCRIPTION']._serialized_start=211
-  _globals['_DESCRIPTION']._serialized_end=1016
-  _globals['_DESCRIPTION_INPUT']._serialized_start=670
-  _globals['_DESCRIPTION_INPUT']._serialized_end=721
-  _globals['_DESCRIPTION_TUNABLE']._serialized_start=723
-  _globals['_DESCRIPTION_TUNABLE']._serialized_end=788
-  _globals['_DESCRIPTION_LIMITS']._serialized_start=791
-  _globals['_DESCRIPTION_LIMITS']._serialized_end=947
-  _globals['_DESCRIPTION_SMOOTHING']._serialized_start=949
-  _globals['_DESCRIPTION_SMOOTHING']._serialized_end=1016
-  _globals['_BUDGET']._serialized_start=1018
-  _globals['_BUDGET']._serialized_end=1064
-  _globals['_WEIGHTSREPLY']._serialized_start=1066
-  _globals['_WEIGHTSREPLY']._serialized_end=1130
-  _globals['_WEIGHTCOORDINATES']._serialized_start=1132
-  _globals['_WEIGHTCOORDINATES']._serialized_end=1193
-  _globals['_WEIGHTDIRECTIONS']._serialized_start=1196
-  _globals['_WEIGHTDIRECTIONS']._serialized_end=1369
-  _globals['_WEIGHTDIRECTIONS_SCALESENTRY']._serialized_start=1324
-  _globals['_WEIGHTDIRECTIONS_SCALESENTRY']._serialized_end=1369
-  _globals['_OFFSET']._serialized_start=1371
-  _globals['_OFFSET']._serialized_end=1495
-  _globals['_INPUTPROBES']._serialized_start=1498
-  _globals['_INPUTPROBES']._serialized_end=1794
-  _globals['_INPUTPROBES_SEEDS']._serialized_start=1713
-  _globals['_INPUTPROBES_SEEDS']._serialized_end=1754
-  _globals['_INPUTPROBES_COSINES']._serialized_start=1756
-  _globals['_INPUTPROBES_COSINES']._serialized_end=1786
-  _globals['_NOISE']._serialized_start=1796
-  _globals['_NOISE']._serialized_end=1903
-  _globals['_QUERYREQUEST']._serialized_start=1906
-  _globals['_QUERYREQUEST']._serialized_end=2510
-  _globals['_QUERYREPLY']._serialized_start=2513
-  _globals['_QUERYREPLY']._serialized_end=2767
-  _globals['_QUERYREPLIES']._serialized_start=2769
-  _globals['_QUERYREPLIES']._serialized_end=2824
-  _globals['_ORACLE']._serialized_start=2827
-  _globals['_ORACLE']._serialized_end=3154
+  _globals['_DESCRIPTION']._serialized_end=1148
+  _globals['_DESCRIPTION_INPUT']._serialized_start=749
+  _globals['_DESCRIPTION_INPUT']._serialized_end=800
+  _globals['_DESCRIPTION_TUNABLE']._serialized_start=802
+  _globals['_DESCRIPTION_TUNABLE']._serialized_end=867
+  _globals['_DESCRIPTION_LIMITS']._serialized_start=870
+  _globals['_DESCRIPTION_LIMITS']._serialized_end=1026
+  _globals['_DESCRIPTION_SMOOTHING']._serialized_start=1028
+  _globals['_DESCRIPTION_SMOOTHING']._serialized_end=1095
+  _globals['_DESCRIPTION_LOSSVERSIONSENTRY']._serialized_start=1097
+  _globals['_DESCRIPTION_LOSSVERSIONSENTRY']._serialized_end=1148
+  _globals['_BUDGET']._serialized_start=1150
+  _globals['_BUDGET']._serialized_end=1196
+  _globals['_WEIGHTSREPLY']._serialized_start=1198
+  _globals['_WEIGHTSREPLY']._serialized_end=1262
+  _globals['_WEIGHTCOORDINATES']._serialized_start=1264
+  _globals['_WEIGHTCOORDINATES']._serialized_end=1325
+  _globals['_WEIGHTDIRECTIONS']._serialized_start=1328
+  _globals['_WEIGHTDIRECTIONS']._serialized_end=1501
+  _globals['_WEIGHTDIRECTIONS_SCALESENTRY']._serialized_start=1456
+  _globals['_WEIGHTDIRECTIONS_SCALESENTRY']._serialized_end=1501
+  _globals['_OFFSET']._serialized_start=1503
+  _globals['_OFFSET']._serialized_end=1627
+  _globals['_INPUTPROBES']._serialized_start=1630
+  _globals['_INPUTPROBES']._serialized_end=1926
+  _globals['_INPUTPROBES_SEEDS']._serialized_start=1845
+  _globals['_INPUTPROBES_SEEDS']._serialized_end=1886
+  _globals['_INPUTPROBES_COSINES']._serialized_start=1888
+  _globals['_INPUTPROBES_COSINES']._serialized_end=1918
+  _globals['_NOISE']._serialized_start=1928
+  _globals['_NOISE']._serialized_end=2035
+  _globals['_QUERYREQUEST']._serialized_start=2038
+  _globals['_QUERYREQUEST']._serialized_end=2642
+  _globals['_QUERYREPLY']._serialized_start=2645
+  _globals['_QUERYREPLY']._serialized_end=2899
+  _globals['_QUERYREPLIES']._serialized_start=2901
+  _globals['_QUERYREPLIES']._serialized_end=2956
+  _globals['_ORACLE']._serialized_start=2959
+  _globals['_ORACLE']._serialized_end=3286
 # @@protoc_insertion_point(module_scope)

@@ -33,7 +33,7 @@ class ModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("name", "version", "inputs", "output_shape", "classes", "losses", "tunable", "weights_shared", "independent_rows", "repeatable", "outputs_shared", "device", "path", "limits", "queries", "replicas", "smoothing")
+    __slots__ = ("name", "version", "inputs", "output_shape", "classes", "losses", "tunable", "weights_shared", "independent_rows", "repeatable", "outputs_shared", "device", "path", "limits", "queries", "replicas", "smoothing", "loss_versions", "pin")
     class Input(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,13 @@ class Description(_message.Message):
         n: int
         alpha: float
         def __init__(self, input: _Optional[str] = ..., sigma: _Optional[float] = ..., n: _Optional[int] = ..., alpha: _Optional[float] = ...) -> None: ...
+    class LossVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +108,8 @@ class Description(_message.Message):
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     SMOOTHING_FIELD_NUMBER: _ClassVar[int]
+    LOSS_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     inputs: _containers.RepeatedCompositeFieldContainer[Description.Input]
@@ -118,7 +127,9 @@ class Description(_message.Message):
     queries: _containers.RepeatedScalarFieldContainer[str]
     replicas: int
     smoothing: Description.Smoothing
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Description.Input, _Mapping]]] = ..., output_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., losses: _Optional[_Iterable[str]] = ..., tunable: _Optional[_Iterable[_Union[Description.Tunable, _Mapping]]] = ..., weights_shared: _Optional[bool] = ..., independent_rows: _Optional[bool] = ..., repeatable: _Optional[bool] = ..., outputs_shared: _Optional[bool] = ..., device: _Optional[str] = ..., path: _Optional[str] = ..., limits: _Optional[_Union[Description.Limits, _Mapping]] = ..., queries: _Optional[_Iterable[str]] = ..., replicas: _Optional[int] = ..., smoothing: _Optional[_Union[Description.Smoothing, _Mapping]] = ...) -> None: ...
+    loss_versions: _containers.ScalarMap[str, str]
+    pin: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Description.Input, _Mapping]]] = ..., output_shape: _Optional[_Iterable[int]] = ..., classes: _Optional[int] = ..., losses: _Optional[_Iterable[str]] = ..., tunable: _Optional[_Iterable[_Union[Description.Tunable, _Mapping]]] = ..., weights_shared: _Optional[bool] = ..., independent_rows: _Optional[bool] = ..., repeatable: _Optional[bool] = ..., outputs_shared: _Optional[bool] = ..., device: _Optional[str] = ..., path: _Optional[str] = ..., limits: _Optional[_Union[Description.Limits, _Mapping]] = ..., queries: _Optional[_Iterable[str]] = ..., replicas: _Optional[int] = ..., smoothing: _Optional[_Union[Description.Smoothing, _Mapping]] = ..., loss_versions: _Optional[_Mapping[str, str]] = ..., pin: _Optional[str] = ...) -> None: ...
 
 class Budget(_message.Message):
     __slots__ = ("remaining",)

@@ -23,7 +23,7 @@ from torch import nn
 from zoracle.bench.budgets.peers import Pycma
 from zoracle.client import AskTell, CrossAdam, DeepZero, FrontEndMethod, Plugin, SparseAdam, connect, tune
 from zoracle.client.backends.transport import OracleBackend
-from zoracle.core.checkpoint import Checkpoint
+from zoracle.core.checkpoint import Checkpoint, Saver
 from zoracle.core.front_end import FrontEnd
 from zoracle.core.journal import Entry, JournalFile
 from zoracle.defense import certify, defend, predict
@@ -218,6 +218,38 @@ def test_a_command_with_no_folder_for_its_votes_goes_on_all_the_same(command, re
     status, out, _ = zoracle(command, other.address, *options, "--json")
     assert json.loads(out)["evaluations"] == one.spent - before == 40 * (1100 if command == "certify" else 1000)
     assert status == 0 and not list(state.iterdir())
+
+
+@pytest.mark.parametrize("command", ["predict", "eval"])
+def test_a_plain_pass_that_is_killed_or_stopped_buys_each_row_once(
+    command, replicas, fate, zoracle, state, monkeypatch
+):
+    monkeypatch.setattr("zoracle.client.data.batching._BATCH_BYTES", 10 * X[0].nbytes)
+    np.savez(data := fate.folder / "data.npz", x=X, y=DATA[1])
+    whole = json.loads(zoracle(command, replicas[0].address, "--data", data, "--json")[1])
+    before, chance = replicas[0].spent, random.Random(command)
+    # As with a key whose budget is exactly the quote.
+    monkeypatch.setattr(OracleBackend, "remaining", lambda _: before + 200 - replicas[0].spent)
+    for life, error in enumerate([Killed, KeyboardInterrupt, Killed, Killed]):
+        with pytest.MonkeyPatch.context() as patch, fate.ending(chance.randint(1, 4), error, charged=life != 2):
+            if error is Killed:  # no last checkpoint is written, so only the journal has the answers
+                patch.setattr(Saver, "now", first_only(Saver.now))
+            zoracle(command, replicas[life % 2].address, "--data", data)
+    asked = fate.requests
+    status, out, _ = zoracle(command, replicas[0].address, "--data", data, "--json")
+    assert status == 0 and json.loads(out) == pytest.approx(whole, rel=1e-4) and not list(state.iterdir())
+    assert replicas[0].spent - before == whole["evaluations"] == 200 and fate.requests - asked < 20
+
+
+def first_only(save):
+    calls = itertools.count()
+
+    def now(saver):
+        if next(calls):
+            raise Killed
+        save(saver)
+
+    return now
 
 
 @pytest.mark.parametrize("job", ["auto", "defend"])

@@ -31,17 +31,28 @@ def evaluate(
     reading: dict[str, Any],
     plugin: PluginFile = None,
     loss: Loss = "",
+    force: Annotated[bool, typer.Option("--force", help="Start afresh, and not where a stopped run ended.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Score a model, with or without a plugin, for one evaluation a row."""
-    from ... import client
+    """Score a model, with or without a plugin, for one evaluation a row.
 
-    with client.connect(address, **connection) as model, shown() as progress:
+    Run the same command again to resume a run that was stopped.
+    """
+    from ... import client
+    from ...client.data import labelled_rows
+    from . import resuming
+
+    with client.connect(address, **connection) as model:
         used = model.using(plugin) if plugin else model
-        score = client.evaluate(used, data, loss=loss, options=client.DataOptions(**reading), progress=progress)
-    output.result(
-        {"accuracy": score.accuracy, "loss": score.loss, "rows": score.rows, "evaluations": model.spent}, as_json
-    )
+        rows = labelled_rows(data, model.description, client.DataOptions(**reading))
+        with resuming.keeping_answers(force, used, rows, loss) as kept:
+            with shown() as progress:
+                checkpoint = kept and kept / "answers"
+                score = client.evaluate(
+                    used, rows, loss=loss, checkpoint=checkpoint, resume=not force, progress=progress
+                )
+            fields = {"accuracy": score.accuracy, "loss": score.loss, "rows": score.rows}
+            output.result(fields | {"evaluations": score.rows * model.description.label_draws}, as_json)
 
 
 @grouped(connection=options.CONNECTION, reading=options.DATA)

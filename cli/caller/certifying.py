@@ -1,19 +1,16 @@
-"""What `zoracle certify` writes and prints, and where it and `zoracle predict` keep their votes."""
+"""What `zoracle certify` writes and prints."""
 
-import contextlib
 import hashlib
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ...client import RemoteModel
 from ...client.data import Rows
-from ...core.storage import locked, state_folder
 from ...defense import Certificates
 from ...defense.fidelity import fidelity
-from ...protos.errors import InvalidArgument, ZoracleError
+from ...protos.errors import InvalidArgument
 from .. import output
 
 _RESULTS = _JSON, _TABLE, _CURVE, _PICTURE = "certificates.json", "certificates.csv", "curve.png", "denoised.png"
@@ -65,48 +62,6 @@ def votes_file(folder: Path | None, beside: Certificates | None = None) -> Path 
     """A baseline's is named after the terms of the run that it stands `beside`, so no earlier one's is met."""
     digest = beside and hashlib.sha256(repr(beside.terms).encode()).hexdigest()[:8]
     return folder and folder / (f"{UNDEFENDED}-{digest}.votes" if beside else "votes")
-
-
-@contextlib.contextmanager
-def keeping_votes(
-    out: Path | None, force: bool, model: RemoteModel, rows: Rows, settings: Mapping[str, Any]
-) -> Iterator[Path | None]:
-    """Give a folder for a run's votes: `out`, or else one that is named after the run and goes once that is done.
-
-    Where the user's own folder cannot be written, the run goes on without any.
-    """
-    if (folder := out or _interim(model, rows, settings)) is None:
-        yield None
-        return
-
-    def stamp() -> list[int]:
-        return sorted(file.stat().st_mtime_ns for file in folder.glob("*votes"))
-
-    new, before = not (out and out.exists()), stamp()
-    folder.mkdir(exist_ok=True)
-    try:
-        with locked(folder / _JSON):
-            yield folder
-            for file in () if out else folder.glob("*votes"):
-                file.unlink()
-    except (KeyboardInterrupt, ZoracleError):
-        if stamp() != before:
-            output.say(f"the votes so far are kept in {folder}; {output.to_go_on(force)}")
-        raise
-    finally:
-        if new:
-            with contextlib.suppress(OSError):  # it stays if it holds anything
-                folder.rmdir()
-
-
-def _interim(model: RemoteModel, rows: Rows, settings: Mapping[str, Any]) -> Path | None:
-    run = model.description.version, model.plugin_digest, rows.fingerprint, sorted(settings.items())
-    try:
-        folder = state_folder() / hashlib.sha256(json.dumps(run).encode()).hexdigest()[:32]
-        folder.mkdir(exist_ok=True)
-    except (OSError, RuntimeError):  # the second is for a user with no home
-        return None
-    return folder
 
 
 def text(found: Certificates, baselines: Mapping[str, Certificates]) -> str:

@@ -14,7 +14,7 @@ from . import training
 if TYPE_CHECKING:
     from ...defense import Certificates
 
-_SIGMA = "The noise's standard deviation, in the input's units: 0.25 is a quarter of the range of pixels from 0 to 1."
+_SIGMA = "The noise's standard deviation at the model's input: 0.25 is a quarter of the range of pixels from 0 to 1."
 _METHODS = "auto, focused, mse, zo-ds, zo-ds-cge, zo-ae-ds or deepzero."
 _BASELINE = "A curve to draw beside this one: an earlier --out, or 'undefended' to certify that as well. Repeatable."
 Sigma = Annotated[float, typer.Option(help=_SIGMA, show_default=False)]
@@ -23,7 +23,7 @@ Input = Annotated[str | None, typer.Option(help="The input that takes the noise,
 Device = Annotated[str, typer.Option(help="Where the denoiser runs: auto, cpu, cuda or cuda:N.")]
 FreeSteps = Annotated[int | None, typer.Option(help="Steps without queries, before the paid ones.")]
 Draws = Annotated[int, typer.Option(help="The draws that count a row's votes.")]
-Radii = Annotated[list[float] | None, typer.Option(help="Repeatable; by default 0, 1, 2 and 3 sigma.")]
+Radii = Annotated[list[float] | None, typer.Option(help="In the data's units. Repeatable; by default 0 to 3 sigma.")]
 Sequential = Annotated[bool, typer.Option("--sequential", help="Stop a row once its radii are settled.")]
 SomeRows = Annotated[int | None, typer.Option(min=1, help="Certify only so many rows, evenly spaced.")]
 NoiseSeed = Annotated[int | None, typer.Option(help="Fixes the noise, which is otherwise fresh.")]
@@ -110,7 +110,7 @@ def certify(
     """
     from ... import client, defense
     from ...client.data import as_rows
-    from . import certifying
+    from . import certifying, resuming
 
     folder = certifying.Folder(out, force, baseline or [], bool(plugin))
     with client.connect(address, **connection) as model:
@@ -127,7 +127,7 @@ def certify(
         used, twice = model.using(plugin) if plugin else model, certifying.UNDEFENDED in (baseline or ())
         if twice:
             output.say("the undefended baseline comes second, and takes as many evaluations again")
-        with certifying.keeping_votes(out, force, used, read, settings) as kept:
+        with resuming.keeping("votes", out, force, used, read, settings) as kept:
             found = run(used, certifying.votes_file(kept))
             try:
                 folder.write(found, used, read)
@@ -159,14 +159,14 @@ def predict(
 ) -> None:
     """A label for each row. A smoothed model gives -1 where it abstains.
 
-    With --sigma, run the same command again to resume a run that was stopped.
+    Run the same command again to resume a run that was stopped.
     """
     from ... import client, defense
     from ...client.data import as_rows
     from ...client.scoring import labels
     from ...core.cells import write_csv
     from ...core.storage import locked
-    from . import certifying
+    from . import certifying, resuming
 
     if sigma is None and (n, alpha, input, seed) != (100, 0.001, None, None):
         raise client.InvalidArgument("--n, --alpha, --input and --seed are for the smoothed model; give --sigma too")
@@ -177,15 +177,16 @@ def predict(
         unlabelled = client.DataOptions(**reading).without_labels()
         read = as_rows(data, model.description, unlabelled)
         if sigma is None:
+            kept = until_written.enter_context(resuming.keeping_answers(force, used, read, None))
             with shown() as progress:
-                found = labels(used, read, unlabelled, progress).tolist()
-            evaluations = model.spent
+                found = labels(used, read, unlabelled, progress, kept and kept / "answers", not force).tolist()
+            evaluations = len(found) * model.description.label_draws
         else:
             settings: dict[str, Any] = {"sigma": sigma, "n": n, "alpha": alpha, "input": input, "seed": seed}
-            kept = until_written.enter_context(certifying.keeping_votes(None, force, used, read, settings))
-            resuming: dict[str, Any] = {"checkpoint": certifying.votes_file(kept), "resume": not force}
+            kept = until_written.enter_context(resuming.keeping("votes", None, force, used, read, settings))
+            saving: dict[str, Any] = {"checkpoint": certifying.votes_file(kept), "resume": not force}
             with shown() as progress:
-                found = defense.predict(used, read, device=device, progress=progress, **resuming, **settings).tolist()
+                found = defense.predict(used, read, device=device, progress=progress, **saving, **settings).tolist()
             evaluations = len(found) * n
         fields = {"rows": len(found), "abstained": found.count(-1) / len(found), "evaluations": evaluations}
         if out is None:

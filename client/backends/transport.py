@@ -133,7 +133,8 @@ class OracleBackend:
         seeded = query.offset.sizes or isinstance(query.probes, WeightDirections)
         message.model, message.request_id = self._model.model, request.id
         message.evaluations_to_follow = request.to_follow
-        message.version = self.description.revision if seeded else self._model.version
+        version = self.description.revision if seeded else self._model.version
+        message.version = f"{version}@{self.description.pin}" if self.description.pin else version
         self.meter.count(bytes_sent=(size := message.ByteSize()))
         small = size <= codec.MESSAGE_BYTES and query.evaluations <= _QUICK_EVALUATIONS
         call, blocks, earlier = None, [], request.charged

@@ -48,8 +48,13 @@ def view(models: Mapping[str, Model], private: Collection[str], caller: Caller, 
         weights_shared=whole.weights_shared and "weights" in allowed,
         outputs_shared=whole.outputs_shared and "outputs" in allowed,
     )
+    version, _, pin = version.partition("@")
     if version not in ("", description.version) and version != description.revision:
         raise VersionMismatch(
             "the oracle now serves another version of the model, or other tunable tensors; connect again"
+        )
+    if pin not in ("", description.pin):
+        raise VersionMismatch(
+            "the model's smoothing or losses have changed, and so its answers or prices; connect again"
         )
     return View(model, mount, description)

@@ -114,7 +114,7 @@ class Oracle:
         old, same = self.models.get(name), settings.models[name] == self.settings.models.get(name)
         if old is None or not same or _versions(old) != _versions(new):
             return new
-        return replace(old, losses=new.losses)
+        return replace(old, losses=new.losses, description=new.description)
 
 
 class _AfterFailure(grpc.GenericRpcHandler):

@@ -56,13 +56,12 @@ class Units:
             )
 
     def __str__(self) -> str:
-        units = " or ".join(f"{unit:,g}" for unit in sorted(self._units))
-        text = f"those of input {self.input!r} as you give it, {f'divided by {units}, ' * (self._units != {1})}"
-        text += f"before any front-end or preprocessing: {self._low:g} to {self._high:g} here"
+        span = f"{self._low:g} to {self._high:g} here"
+        sentences = [f"those of input {self.input!r} as you give it, before any front-end or preprocessing: {span}"]
+        if self._units != {1}:
+            sentences.append("Values count after division by " + " or ".join(f"{u:,g}" for u in sorted(self._units)))
         if max(self._stretch) > 1:
             times = " to ".join(dict.fromkeys(f"{each:.3g}" for each in (min(self._stretch), max(self._stretch))))
-            text += (
-                ". Radii are at your rows' own size and colours. Sigma applies after their conversion for the model, "
-                f"which stretches distances {times} times"
-            )
-        return text
+            sentences.append("Radii are at your rows' own size and colours")
+            sentences.append(f"Sigma applies after their conversion, which stretches distances {times} times")
+        return ". ".join(sentences)

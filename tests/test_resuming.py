@@ -237,7 +237,9 @@ def test_a_plain_pass_that_is_killed_or_stopped_buys_each_row_once(
             zoracle(command, replicas[life % 2].address, "--data", data)
     asked = fate.requests
     status, out, _ = zoracle(command, replicas[0].address, "--data", data, "--json")
-    assert status == 0 and json.loads(out) == pytest.approx(whole, rel=1e-4) and not list(state.iterdir())
+    resumed = json.loads(out)
+    assert resumed.pop("loss", 0) == pytest.approx(whole.pop("loss", 0), rel=1e-4) and resumed == whole
+    assert status == 0 and not list(state.iterdir())
     assert replicas[0].spent - before == whole["evaluations"] == 200 and fate.requests - asked < 20
 
 

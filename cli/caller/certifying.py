@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,9 @@ class Folder:
 
 def votes_file(folder: Path | None, beside: Certificates | None = None) -> Path | None:
     """A baseline's is named after the terms of the run that it stands `beside`, so no earlier one's is met."""
-    digest = beside and hashlib.sha256(repr(beside.terms).encode()).hexdigest()[:8]
+    # Only the first sentence of the units is part of a name, as in folders of format 1.
+    terms = beside and replace(beside.terms, units=beside.terms.units.partition(". ")[0])
+    digest = hashlib.sha256(repr(terms).encode()).hexdigest()[:8]
     return folder and folder / (f"{UNDEFENDED}-{digest}.votes" if beside else "votes")
 
 

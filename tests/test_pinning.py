@@ -93,11 +93,11 @@ def test_a_function_keeps_its_version_over_a_reload_and_differs_by_its_numbers(o
 
         return loss
 
-    with serve(owner(), losses={"a": scaled(1), "b": scaled(1), "c": scaled(torch.tensor(2.0))}) as server:
-        with connect(server.address) as model:
-            versions, first = model.description.loss_versions, model.loss(X, Y, loss="a")
-            server.reload()
-            assert torch.equal(model.loss(X, Y, loss="a"), first) and versions["a"] == versions["b"] != versions["c"]
+    losses = {"a": scaled(1), "b": scaled(1), "c": scaled(torch.tensor(2.0))}
+    with serve(owner(), losses=losses) as server, connect(server.address) as model:
+        versions, first = model.description.loss_versions, model.loss(X, Y, loss="a")
+        server.reload()
+        assert torch.equal(model.loss(X, Y, loss="a"), first) and versions["a"] == versions["b"] != versions["c"]
 
 
 @pytest.mark.parametrize("job", [tune, evaluate])

@@ -58,7 +58,8 @@ class Collator:
         groups: dict[object, list[int]] = defaultdict(list)
         for i, array in enumerate(arrays):
             groups[is_picture(values[i]), array.shape, array.dtype, i * array.size >> 22].append(i)
-        column, distortions = None, {}
+        column = None
+        distortions: dict[int, Distortion] = {}
         for rows in groups.values():
             options = replace(self._options, layout="hwc") if is_picture(values[rows[0]]) else self._options
             tensor, distortion = _fitted(np.stack([arrays[i] for i in rows]), spec, options, among(where, rows))

@@ -1,5 +1,6 @@
 """Radii against linear models whose true radius is known in the units and the precision of the data as given."""
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -24,12 +25,22 @@ WHITE = {"uint8": 255, "uint16": 65535, "float32": 1, "float64": 1}
 SHAPES = {"chw": (3, 8, 8), "hwc": (8, 8, 3), "grey": (8, 8), "rgba": (4, 8, 8), "flat": (64,)}
 
 
-def threshold(folder, weight, level):
+def threshold(folder, weight, level, **options):
     """A model that gives class 1 where the row's product with `weight` is above `level`."""
     shape = ", ".join(map(str, weight.shape))
     text = f"m (float[N, {shape}] x) => (float[N, 2] y) {{ f = Flatten(x)  z = MatMul(f, w)  y = Add(z, b) }}"
     weights = {"w": np.float32(np.outer(weight, [0, 1])), "b": np.float32([0, -level])}
-    return served(write_graph(folder / "m.onnx", text, weights), output_kind="logits")
+    return served(write_graph(folder / "m.onnx", text, weights), output_kind="logits", **options)
+
+
+@pytest.fixture(scope="module")
+def oracles(tmp_path_factory):
+    """A model of zeros for each shape, whose weights an offset sets."""
+    with contextlib.ExitStack() as stack:
+        yield {
+            name: stack.enter_context(threshold(tmp_path_factory.mktemp(name), np.zeros(shape), 0, tunable="*"))
+            for name, shape in SHAPES.items()
+        }
 
 
 def jacobian(row, spec, options):
@@ -40,7 +51,7 @@ def jacobian(row, spec, options):
     return (x[1:] - x[0]).numpy() / 0.125
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(
     model=st.sampled_from(list(SHAPES)),
     channels=st.sampled_from([1, 3, 4]),
@@ -52,7 +63,7 @@ def jacobian(row, spec, options):
     form=st.sampled_from(["array", "items", "stream", "loader", "collated", "joined"]),
 )
 def test_no_conversion_lets_a_radius_pass_the_true_one(
-    tmp_path_factory, model, channels, sides, layout, dtype, resize, scale, form
+    oracles, model, channels, sides, layout, dtype, resize, scale, form
 ):
     """The model's boundary lies across the direction that the reader stretches most, which is the worst case."""
     scale = scale if dtype.startswith("float") else None
@@ -73,9 +84,9 @@ def test_no_conversion_lets_a_radius_pass_the_true_one(
         "collated": lambda: DataLoader(list(data), collate_fn=np.stack),
         "joined": lambda: [as_rows(data, about, options)] * 2,
     }
-    weight = directions[0].reshape(SHAPES[model])
-    with threshold(tmp_path_factory.mktemp("m"), weight, converted @ directions[0] - SIGMA) as oracle:
-        found = certify(oracle, forms[form](), sigma=SIGMA, n=1000, seed=0, options=options)
+    weights = {"w": np.outer(directions[0], [0, 1]), "b": [0, SIGMA - converted @ directions[0]]}
+    oracle = oracles[model].at({name: torch.tensor(x, dtype=torch.float32) for name, x in weights.items()})
+    found = certify(oracle, forms[form](), sigma=SIGMA, n=1000, seed=0, options=options)
     assert (found.labels == 1).all() and (found.radii <= true).all()
     assert (found.radii > 0.5 * min(true, SIGMA)).all(), "the radius is needlessly small"
 

@@ -47,7 +47,8 @@ def run(
 ) -> Base:
     """Run the program, and compute its floats in `dtype`. The `watched` nodes may turn out to be steep."""
     known, attrs = program.known_for((dtype, *(inputs[name].shape for name in program.inputs)))
-    values = {**program.constants, **inputs, **known}
+    settled = dict(known)  # a pass on another thread may add to it
+    values = {**program.constants, **inputs, **settled}
     values |= {name: values[name] + delta for name, delta in offset.items()}
     nothing = torch.zeros((), dtype=dtype, device=next(iter(inputs.values())).device)
     bad_indices: dict[Node, torch.Tensor] = {}
@@ -55,8 +56,7 @@ def run(
     for node in program.nodes:
         if node not in attrs:
             attrs[node] = (*node.attrs, *((key, setting(values[name])) for key, name in node.late))
-        # Not `known`, to which a pass on another thread may have added since.
-        if node.output not in values:
+        if node.output not in settled:
             operands, settings = [_as(dtype, values[name]) for name in node.inputs], dict(attrs[node])
             if node.op in LOOKUPS:
                 bad_indices[node] = out_of_range(node.op, operands, settings)

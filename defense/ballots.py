@@ -18,8 +18,9 @@ from ..client.backends.waiting import ahead
 from ..core.front_end import FrontEnd, one_at_a_time
 from ..core.journal import Journal
 from ..core.noise import Noise
+from ..core.permissions import not_offered
 from ..core.query import Query
-from ..protos.errors import InvalidArgument, NotPermitted
+from ..protos.errors import InvalidArgument
 from .fidelity import require_independent
 from .voters import Voters
 
@@ -43,7 +44,7 @@ class Ballots:
         self, model: RemoteModel, voters: Voters, name: str, sigma: float, device: torch.device, journal: Journal
     ) -> None:
         if "labels" not in model.description.queries:
-            raise NotPermitted("votes are labels, and the owner does not offer you labels")
+            raise not_offered(model.description, "labels")
         if model.fronts and model.description.smoothing:
             raise InvalidArgument("the owner smooths this model already; noise must come before any front-end")
         first = voters.inputs(torch.tensor([0]))

@@ -15,6 +15,7 @@ from ..client.training.resuming import checked_start, identity, started
 from ..client.training.split import Split
 from ..core.autocast import without_autocast
 from ..core.devices import chosen_device, seeded
+from ..core.permissions import how_to_grant
 from ..core.progress import Watcher
 from ..core.signs import derive_seed
 from ..core.smoothable import noisy_input
@@ -81,7 +82,8 @@ def defend(
     about, where = model.description, chosen_device(device)
     name, (called, chosen) = noisy_input(about, input, sigma), _chosen(method)
     if not isinstance(chosen, MSE) and not ({"labels", "losses"} <= set(about.queries) and LOSS in about.losses):
-        raise NotPermitted(f"{called} needs labels and the loss {LOSS} from the model; the method mse needs neither")
+        grant = how_to_grant(about, "losses")
+        raise NotPermitted(f"{called} needs labels and the loss {LOSS}; {grant}. The method mse needs neither")
     if free_steps is not None and free_steps < isinstance(chosen, MSE):
         raise InvalidArgument(f"free_steps is {free_steps}; it cannot be negative, and the method mse needs some")
     options = (options or DataOptions()).without_labels()

@@ -38,7 +38,7 @@ def create(
     name: Name,
     models: Models = None,
     allow: Annotated[
-        str | None, typer.Option(help=f"{_PERMISSIONS} By default labels,losses, or private for a private model.")
+        str | None, typer.Option(help=f"{_PERMISSIONS} By default labels, or private for a private model.")
     ] = None,
     budget: Budget = None,
     per: Per = None,
@@ -56,6 +56,8 @@ def create(
         chosen = _chosen(models, served, served)
         usual = [kind for model in chosen for kind in (["private"] if model in private else DEFAULT_PERMISSIONS)]
         _secret(name, store.create(name, chosen, usual if allow is None else _split(allow), budget, per), as_json)
+    if allow is None and set(chosen) - private.keys():
+        output.say("it may ask only for labels; `zoracle keys allow` grants more, and `zoracle check` shows the risks")
     if private.keys() & chosen:
         output.say("it can spend no privacy until `zoracle data-sets share` gives it a share")
 
@@ -75,14 +77,14 @@ def rotate(
     ledger: LedgerAt = None,
     as_json: Json = False,
 ) -> None:
-    """Print a new secret for a key, which keeps its permissions, budgets and usage. It undoes a revocation."""
+    """Print a new secret for a key, which keeps its permissions, budgets and usage. A revoked key is refused."""
     with _opened(config, ledger) as (store, _):
         _secret(name, store.rotate(name, overlap), as_json)
 
 
 @keys.command()
 def revoke(config: Config, name: Name, ledger: LedgerAt = None, as_json: Json = False) -> None:
-    """Refuse a key from its next call on. Its usage stays."""
+    """Refuse a key from its next call on, for good. Its usage stays."""
     with _opened(config, ledger) as (store, _):
         store.revoke(name)
         _accounts(store, name, as_json)

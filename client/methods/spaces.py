@@ -9,6 +9,7 @@ import torch
 
 from ...core.description import Description
 from ...core.offset import Offset
+from ...core.permissions import how_to_grant
 from ...core.plugin import Plugin, summed
 from ...core.probes import WeightDirections, WeightProbes
 from ...core.query import Answer, Query
@@ -54,7 +55,8 @@ class Space(Protocol):
 
 def tunable_sizes(model: Description) -> dict[str, int]:
     if not model.tunable:
-        raise InvalidArgument("the owner has made no tensor tunable; use the method front-end")
+        grant = how_to_grant(model, "tuning")
+        raise InvalidArgument(f"the owner has made no tensor tunable for you; {grant}. The method front-end needs none")
     return {name: tensor.size for name, tensor in model.tunable.items()}
 
 

@@ -19,6 +19,7 @@ from ...protos.errors import (
 from ..description import Description, Tunable
 from ..noise import MOST_DRAWS, Noise
 from ..offset import Offset
+from ..permissions import how_to_grant
 from ..probes import (
     InputBasis,
     InputCoordinates,
@@ -39,6 +40,8 @@ MAX_RANK = 256
 
 
 def checked_offset(offset: Offset, model: Description) -> Offset:
+    if offset.cached:
+        _require_tuning(model)  # it may have been sent before the key lost that
     for name, values in offset.dense.items():
         if values.shape != (shape := _tunable(name, model).shape):
             raise WrongShape(f"the offset of {name!r} has shape {list(values.shape)}; the tensor has {list(shape)}")
@@ -85,8 +88,14 @@ def checked_noise(noise: Noise, rows: int, model: Description) -> Noise:
 
 def _tunable(name: str, model: Description) -> Tunable:
     """A frozen tensor and one that does not exist get the same error."""
+    _require_tuning(model)
     require_known(name, model.tunable, "tunable tensor")
     return model.tunable[name]
+
+
+def _require_tuning(model: Description) -> None:
+    if not model.tunable:
+        raise UnknownTensor(f"the owner offers you no tunable tensor; {how_to_grant(model, 'tuning')}")
 
 
 def _indices(indices: torch.Tensor, size: int, name: str) -> torch.Tensor:
@@ -109,8 +118,7 @@ def _seeds(seeds: Sequence[int]) -> list[int]:
 
 
 def _directions(directions: WeightDirections, model: Description) -> WeightDirections:
-    if not model.tunable:
-        raise UnknownTensor("directions move tunable tensors, and the owner offers you none")
+    _require_tuning(model)
     for name, scale in directions.scales.items():
         finite_floats(torch.tensor(float(scale)), f"the scale of {_tunable(name, model).name!r}")
     if not 0 <= directions.rank <= MAX_RANK:

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from ...protos import oracle_pb2 as pb
 from ...protos.codec import MESSAGE_BYTES
-from ...protos.errors import (
-    InvalidArgument,
-    NotPermitted,
-    TooLarge,
-)
+from ...protos.errors import InvalidArgument, TooLarge
 from ..description import FREE, Description, Input, Limits
 from ..offset import LEAST_STEP_VALUES
+from ..permissions import not_offered
 from ..query import Query
 from .moves import checked_noise, checked_offset, checked_probes
 from .tensors import checked_inputs, checked_targets
+
+# One value of these says whether a label is the predicted one.
+_TELL_LABELS = ("error_rate", "margin")
 
 
 def checked(query: Query, model: Description) -> Query:
@@ -26,13 +26,14 @@ def checked(query: Query, model: Description) -> Query:
     if query.want_labels and not model.classes:
         raise InvalidArgument("the model is not a classifier, so it has no labels")
     if query.want_outputs and not model.outputs_shared:
-        raise NotPermitted("the owner does not share the model's outputs; ask for losses or labels")
+        raise not_offered(model, "outputs")
     if (query.wants_base or query.probes is not None) == (voting := query.noise is not None):
         raise InvalidArgument("a query for votes can ask for nothing else" if voting else "the query asks for nothing")
     needs_targets = query.want_losses or query.probes is not None
-    for kind, asked in (("labels", query.want_labels or voting), ("losses", needs_targets)):
+    tells_labels = query.want_labels or voting or (needs_targets and loss in _TELL_LABELS)
+    for kind, asked in (("losses", needs_targets), ("labels", tells_labels)):
         if asked and kind not in model.queries:
-            raise NotPermitted(f"the owner does not offer you {kind}")
+            raise not_offered(model, kind)
     return replace(
         query,
         inputs=inputs,

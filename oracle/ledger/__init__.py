@@ -1,9 +1,10 @@
 """Keys, budgets and charges, in SQLite or PostgreSQL."""
 
+from ...core.permissions import PERMISSIONS
 from .charges import Charge, Ledger, Order
 from .data_sets import DataSets, Purchase, StoredDataSet
 from .database import Database
-from .keys import PERMISSIONS, Account, Caller, Keys
+from .keys import Account, Caller, Keys
 from .usage import Usage, usage
 
 __all__ = [

@@ -10,15 +10,14 @@ from typing import Any, get_args
 
 import sqlalchemy as sa
 
+from ...core.permissions import NEEDS, PERMISSIONS, with_needs
 from ...protos.errors import BadKey, InvalidArgument
 from .database import Database
 from .periods import Period, balance, end_of, moment
 from .statements import Statement
 from .tables import ACCOUNTS, KEYS, SECRETS
 
-PERMISSIONS = ("labels", "losses", "outputs", "tuning", "weights", "private")
-DEFAULT_PERMISSIONS = ("labels", "losses")
-_NEEDS = {"tuning": "losses", "weights": "tuning"}
+DEFAULT_PERMISSIONS = ("labels",)
 _PREFIX = "zk1_"  # with the format's version; secret scanners can look for it
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 _LARGEST = 1 << 62
@@ -90,13 +89,15 @@ class Keys:
                 connection.execute(ACCOUNTS.insert(), [terms | {"model": model} for model in dict.fromkeys(models)])
                 return _issue(connection, name)
         except sa.exc.IntegrityError:
-            raise InvalidArgument(f"there is a key named {name!r} already; rotate it for a new secret") from None
+            raise InvalidArgument(f"there is a key named {name!r} already; choose another name") from None
 
     def rotate(self, name: str, overlap: int = 0) -> str:
-        """A new secret. The old one works for `overlap` more seconds. This also brings a revoked key back."""
+        """A new secret. The old one works for `overlap` more seconds. A revoked key is refused."""
         now, own = int(self.clock()), SECRETS.c.key == name
         with self.database.transaction() as connection:
             _lock(connection, name)
+            if not connection.scalar(sa.select(sa.exists().where(own))):
+                raise InvalidArgument(f"the key {name!r} is revoked for good; `zoracle keys create` makes a new one")
             later = SECRETS.c.expires.is_(None) | (SECRETS.c.expires > now + overlap)
             connection.execute(SECRETS.update().where(own, later).values(expires=now + overlap))
             connection.execute(SECRETS.delete().where(own, SECRETS.c.expires <= now))
@@ -185,8 +186,9 @@ def _listed(permissions: Collection[str]) -> str:
     for permission in permissions:
         if permission not in PERMISSIONS:
             raise InvalidArgument(f"there is no permission {permission!r}; there are {', '.join(PERMISSIONS)}")
-        if _NEEDS.get(permission, permission) not in permissions:
-            raise InvalidArgument(f"the permission {permission} needs {_NEEDS[permission]} too")
+        if NEEDS.get(permission, permission) not in permissions:
+            whole = ",".join(with_needs(*permissions))
+            raise InvalidArgument(f"the permission {permission} needs {NEEDS[permission]} too; give {whole}")
     return " ".join(permission for permission in PERMISSIONS if permission in permissions)
 
 

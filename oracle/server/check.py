@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.description import Description
+from ...core.permissions import offered
 from ...core.storage import PathLike
 from ...protos.errors import BadModel, LedgerDown
 from ..ledger import Account, Database, Keys
@@ -14,11 +15,12 @@ from .catalog import load_all
 from .network import network_problems
 
 _EXPOSES = {
-    "labels": "a caller can train an imitation, and map the decision boundary",
-    "losses": "a caller can work out the outputs for its own inputs, and their gradients, and train a closer imitation",
-    "outputs": "a caller gets logits or probabilities directly, at one evaluation a row",
-    "tuning": "a caller sees the names and shapes of the tunable tensors and, if determined, can solve for their "
-    "values and those of frozen neighbours",
+    "labels": "a caller can train an imitation, and map the decision boundary: that of a linear model exactly",
+    "losses": "a caller can work out the labels, outputs and gradients for its own inputs, and from them solve for the "
+    "weights of a linear model, at about one evaluation a weight, or of a small network",
+    "outputs": "a caller learns all that losses would tell, weights included, in fewer evaluations",
+    "tuning": "a caller also sees the names and shapes of the tunable tensors, and can solve for their values and those "
+    "of frozen neighbours, even in a deep network",
     "weights": "a caller can read the values of the tunable tensors, for free",
 }
 
@@ -73,12 +75,7 @@ def model_report(model: Model) -> ModelReport:
     for key, mount in model.mounts.items():
         if mount.version != model.prepared.version:
             notes.append(f"with the plugins mounted for {key or 'all keys'}, it is version {mount.version}")
-    offered = {
-        "outputs": description.outputs_shared,
-        "tuning": description.tunable,
-        "weights": description.weights_shared,
-    }
-    exposes = [f"{kind}: {text}" for kind, text in _EXPOSES.items() if kind in description.queries or offered.get(kind)]
+    exposes = [f"{permission}: {_EXPOSES[permission]}" for permission in offered(description)]
     narrow = str(model.chooser.narrow).removeprefix("torch.")
     return ModelReport(description, model.prepared.head.declared, narrow, tuple(notes), tuple(exposes))
 

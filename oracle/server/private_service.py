@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from ...core.permissions import not_offered
 from ...core.privacy import cost_of
 from ...core.private_query import PrivateQuery, checked_private
 from ...protos import errors, oracle_pb2
@@ -117,5 +118,5 @@ class PrivateService:
         models, caller = self.models, self._guard.identify(call.context)
         call.model = chosen(models, caller, name, "private model")
         if "private" not in caller.on(call.model):
-            raise errors.NotPermitted("your key lacks the permission 'private' on this model")
+            raise not_offered(models[call.model].description.model, "private")
         return models[call.model], caller

@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from ...core.permissions import not_offered
 from ...core.query import Answer, Query
 from ...core.validation import checked, is_quick, require_few_seeds, require_within_limits, seed_bytes
 from ...protos import codec, errors
@@ -73,7 +74,7 @@ class Service:
     def _weights(self, messages: Messages, context: grpc.ServicerContext) -> Iterator[pb.WeightsReply]:
         with self._asking("GetWeights", messages, context) as (seen, call, _):
             if not seen.description.weights_shared:
-                raise errors.NotPermitted("the owner does not share the model's weights with you")
+                raise not_offered(seen.description, "weights")
             yield from call.sent(_shared_weights(seen))
 
     def _query(self, messages: Messages, context: grpc.ServicerContext) -> Iterator[pb.QueryReply]:

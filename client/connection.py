@@ -52,7 +52,9 @@ def connect(
         raise InvalidArgument("deadline is a number of seconds above 0, and parallel is at least 1")
     meter, security, patience = Meter(budget), Security(key, tls, ca, certificate, private_key), _seconds(patience)
     with contextlib.ExitStack() as opened:
-        members = [Replica(one, opened.enter_context(security.channel(one))) for one in addresses(address)]
+        members = [
+            opened.enter_context(contextlib.closing(Replica(one, security.channel))) for one in addresses(address)
+        ]
         try:
             replicas = Replicas(members, patience)
             backend: Backend | None = OracleBackend(replicas, model, meter, security.metadata, deadline, parallel)

@@ -17,6 +17,7 @@ T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # How long a replica that has failed is asked last.
 _REST_SECONDS = 2.0
+_CLOSE_SECONDS = 0.5
 # The caller's own seeded randomness must not depend on how often a call failed.
 _jitter = random.SystemRandom()
 
@@ -26,12 +27,29 @@ class Replica:
     """One address, which may itself be a proxy or a name for several oracles."""
 
     address: str
-    channel: grpc.Channel
+    open_channel: Callable[[str], grpc.Channel]
     offsets: SentOffsets = field(default_factory=SentOffsets)
     calls: int = 0
     resting_until: float = 0.0
 
     def __post_init__(self) -> None:
+        self._interrupted: list[grpc.Channel] = []
+        self._open()
+
+    def replace_channel(self) -> None:
+        """For after Ctrl-C, which can strike within gRPC and leave a channel whose calls and closing never end."""
+        self._interrupted.append(self.channel)
+        self._open()
+
+    def close(self) -> None:
+        self.channel.close()
+        while self._interrupted:
+            closing = threading.Thread(target=self._interrupted.pop().close, name="zoracle-close", daemon=True)
+            closing.start()
+            closing.join(_CLOSE_SECONDS)
+
+    def _open(self) -> None:
+        self.channel = self.open_channel(self.address)
         self.stub = oracle_pb2_grpc.OracleStub(self.channel)
 
 
@@ -79,6 +97,9 @@ class Replicas:
                 return attempt(replica)
             except grpc.RpcError as raw:
                 error = errors.from_rpc_error(raw, replica.address)
+            except (KeyboardInterrupt, SystemExit):
+                replica.replace_channel()
+                raise
             finally:
                 with self._lock:
                     replica.calls -= 1
@@ -95,7 +116,7 @@ class Replicas:
     def close(self) -> None:
         self._closed = True
         for replica in self.members:
-            replica.channel.close()
+            replica.close()
 
     def _take(self, failed: set[Replica]) -> Replica:
         """The least busy; and of equals the first, so that a series of small queries finds its offsets cached."""

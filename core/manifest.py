@@ -44,6 +44,12 @@ class DataSet(Protocol):
     @property
     def shard_key(self) -> bytes: ...
 
+    def require_current(self, folder: Path) -> None:
+        """Refuse a ledger that is damaged, or behind the mark of its spending in this folder or on this machine."""
+
+    def leave_mark(self, folder: Path) -> None:
+        """Note in a folder of teachers what has been spent, so that no older copy of the ledger can serve them."""
+
     def require_room(self, mu: float) -> None:
         """Refuse a training by DP-SGD that could not be paid for now. It charges nothing."""
 
@@ -142,6 +148,7 @@ class Folder:
             partial.write_text(text, "utf-8")
         if old:
             shutil.rmtree(self.path / old, ignore_errors=True)
+        self.data_set.leave_mark(self.path)
         return config
 
 
@@ -151,6 +158,7 @@ def teachers_folder(out: PathLike, data_set: DataSet, force: bool) -> Iterator[F
     folder = Folder(Path(out), data_set, secrets.token_hex(16))
     if not force and any((folder.path / name).exists() for name in (MANIFEST, AUXILIARY)):
         raise BadFile(f"{out} holds teachers already; choose another folder, or set force (--force) to replace them")
+    data_set.require_current(folder.path)
     try:
         folder.path.mkdir(exist_ok=True)
         (folder.path / folder.version).mkdir(0o700)

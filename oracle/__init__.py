@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .applying import apply as apply
     from .private.owner import bring_teachers as bring_teachers
+    from .private.owner import catch_up_data_set as catch_up_data_set
     from .private.owner import create_data_set as create_data_set
     from .private.owner import open_data_set as open_data_set
     from .private.owner import share_data_set as share_data_set
@@ -29,6 +30,7 @@ else:
         "add_oracle": ".server.oracle",
         "apply": ".applying",
         "bring_teachers": ".private.owner",
+        "catch_up_data_set": ".private.owner",
         "check": ".server.check",
         "create_data_set": ".private.owner",
         "open_data_set": ".private.owner",

@@ -115,6 +115,7 @@ class PrivateSettings(_Strict):
     """docs/reference/settings.md explains each."""
 
     manifest: Path
+    marks: Path | None = None
     answers: Annotated[tuple[AnswerKind, ...], _OneOrMore, Field(min_length=1)] = ANSWER_KINDS
     device: _Device = "auto"
     limits: PrivateLimitSettings = PrivateLimitSettings()
@@ -206,8 +207,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
             if isinstance(losses := table.get("losses"), dict):
                 table["losses"] = {name: anchored(v) if ".py:" in str(v) else v for name, v in losses.items()}
     for table in private.values() if isinstance(private := raw.get("private"), dict) else ():
-        if isinstance(table, dict) and "manifest" in table:
-            table["manifest"] = anchored(table["manifest"])
+        if isinstance(table, dict):
+            table |= {key: anchored(table[key]) for key in ("manifest", "marks") if key in table}
     return raw
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +13,15 @@ import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from services import write_config
+from support import write_graph
 from wire import ask, bearer, named, outcome, raw, request
 
 from zoracle.client import connect, tune
 from zoracle.client.backends.channels import Security
+from zoracle.core.permissions import with_needs
 from zoracle.oracle import SERVER_OPTIONS, add_oracle, check, serve
 from zoracle.oracle.ledger import PERMISSIONS, Keys
+from zoracle.oracle.ledger.tables import ACCOUNTS
 from zoracle.protos import errors
 from zoracle.protos import oracle_pb2 as pb
 
@@ -70,7 +74,7 @@ def test_without_a_valid_key_every_method_but_health_is_refused(keyed, new_key, 
 
 
 def test_a_call_left_open_does_not_outlast_a_revocation(keyed, new_key, batch):
-    secret, keys, name = new_key()
+    secret, keys, name = new_key(["labels", "losses"])
     with raw(keyed.address) as stub:
         message = request(stub, *batch, want_losses=True, metadata=bearer(secret))
 
@@ -107,7 +111,7 @@ def test_a_key_without_tuning_gets_no_tensors_name(keyed, new_key, net, batch):
         assert told("0.bias").replace("0.bias", "0.biaz") == wrong_guess
 
 
-@pytest.mark.parametrize("permissions", [["labels"], ["losses"], ["outputs"], ["losses", "tuning"], PERMISSIONS])
+@pytest.mark.parametrize("permissions", [*map(with_needs, ["labels", "losses", "outputs", "tuning"]), PERMISSIONS])
 def test_each_permission_opens_its_own_queries(keyed, new_key, batch, permissions):
     secret, _, _ = new_key(permissions)
     with raw(keyed.address) as stub:
@@ -124,6 +128,50 @@ def test_each_permission_opens_its_own_queries(keyed, new_key, batch, permission
     assert {kind for kind, (_, reason, _) in found.items() if reason is None} == set(permissions) - {"private"}
 
 
+def test_a_new_key_gets_labels_alone_and_each_refusal_names_the_command_that_lifts_it(keyed, config, batch, zoracle):
+    _, secret, said = zoracle("keys", "create", config, "new", "--model", "open", "--unlimited")
+    assert "only for labels" in said
+    x, y = batch
+    for attempt, listed in [
+        (lambda model: tune(model, (x.repeat(10, 1, 1, 1), y.repeat(10)), budget=3000), "labels,losses"),
+        (lambda model: model.outputs(x), "labels,losses,outputs"),
+        (lambda model: model.differences(x, y, seeds=[1]), "labels,losses,outputs,tuning"),
+        (lambda model: model.weights(), "labels,losses,outputs,tuning,weights"),
+    ]:
+        with connect(keyed.address, key=secret) as model:
+            assert len(model.predict(x)) == 12
+            with pytest.raises(errors.ZoracleError, match=f"KEY_NAME {listed} ") as refused:
+                attempt(model)
+            assert model.spent == 12
+        words = shlex.split(str(refused.value).split("`")[1])[1:]
+        assert zoracle(*({"oracle.toml": config, "KEY_NAME": "new"}.get(word, word) for word in words))[0] == 0
+        with connect(keyed.address, key=secret) as model:
+            attempt(model)
+
+
+def test_losses_give_a_linear_model_away_as_check_says(tmp_path):
+    weight = torch.randn(64, 10, generator=torch.Generator().manual_seed(0))
+    graph = "g (float[n, 64] x) => (float[n, 10] y) { y = MatMul(x, w) }"
+    file = write_graph(tmp_path / "m.onnx", graph, {"w": weight})
+    assert "solve for the weights of a linear model" in check(file).models[0].exposes[1]
+    with serve(file) as server, connect(server.address) as model:
+        found = -model.loss(torch.eye(64).repeat_interleave(10, 0), torch.arange(10).repeat(64)).view(64, 10)
+        assert model.spent == 640
+    torch.testing.assert_close(found.float(), weight.log_softmax(1))
+
+
+def test_an_older_key_with_losses_alone_keeps_them_but_for_those_that_are_labels(keyed, new_key, batch):
+    secret, _, name = new_key()
+    with keyed.oracle.database.transaction() as connection:
+        connection.execute(ACCOUNTS.update().where(ACCOUNTS.c.key == name).values(permissions="losses"))
+    probes = {"input": keyed.models["open"].description.inputs[0].name, "directions": {"seeds": [1]}}
+    with raw(keyed.address) as stub:
+        for loss, reason in [("cross_entropy", None), ("error_rate", "NOT_PERMITTED"), ("margin", "NOT_PERMITTED")]:
+            for asked in ({"want_losses": True}, {"mu": 0.1, "input_probes": probes}):
+                message = request(stub, *batch, loss=loss, metadata=bearer(secret), **asked)
+                assert ask(stub, message, metadata=bearer(secret))[1] == reason
+
+
 def test_a_model_barred_to_a_key_looks_like_none(keyed, new_key):
     secret, keys, name = new_key()
     for asked in ("confidential", "missing"):
@@ -135,7 +183,7 @@ def test_a_model_barred_to_a_key_looks_like_none(keyed, new_key):
 
 
 def test_a_key_cannot_use_anothers_offsets_or_receipts(keyed, new_key, batch):
-    secret, keys, name = new_key(["losses", "tuning"])
+    secret, keys, name = new_key(["labels", "losses", "tuning"])
     mine, theirs = ({"metadata": bearer(key)} for key in (secret, keys.create(name + "2", ["open"], PERMISSIONS)))
     with raw(keyed.address) as stub, connect(keyed.address, key=secret) as model:
         moved = model.at({"0.bias": torch.ones(4)})
@@ -144,6 +192,9 @@ def test_a_key_cannot_use_anothers_offsets_or_receipts(keyed, new_key, batch):
         assert [ask(stub, message, **who)[0][0].charged for who in (mine, theirs, mine)] == [12, 12, 0]
         message.offset.cached = moved.offset.digest
         assert [ask(stub, message, **who)[1] for who in (mine, theirs)] == [None, "NOT_CACHED"]
+        keys.allow(name, "open", ["labels", "losses"])
+        message.request_id = "another"
+        assert ask(stub, message, **mine)[:2] == ([], "UNKNOWN_TENSOR")
 
 
 def test_keys_stay_out_of_logs_and_checkpoints(keyed, new_key, batch, tmp_path, caplog, monkeypatch):
@@ -230,8 +281,8 @@ def test_an_embedded_oracle_has_the_same_guards_and_leaves_the_servers_threads_f
         with pytest.raises(errors.BadKey, match="needs a key"):
             connect(address)
         with connect(address, key=Keys(oracle.database).create("embedded", ["open"], budget=20)) as model:
-            assert len(model.loss(*batch)) == 12
+            assert len(model.predict(batch[0])) == 12
             with pytest.raises(errors.BudgetExhausted):
-                model.loss(*batch)
+                model.predict(batch[0])
         release.set()
         assert echo.result() == b"hello"

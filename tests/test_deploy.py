@@ -33,6 +33,16 @@ def test_the_compose_file_fits_its_schema():
     assert checked.returncode == 0, checked.stdout
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the docs' commands are for a POSIX shell")
+def test_the_password_that_the_docs_make_has_no_newline():
+    """`initdb` would strip one and PGPASSWORD keep it, so that the oracle could not log in."""
+    docs = (DEPLOY.parent / "docs" / "reference" / "deployment.md").read_text("utf-8")
+    (line,) = [line for line in docs.splitlines() if "secret generic zoracle-ledger" in line]
+    kubectl = 'kubectl() { cat "${6#password=}"; }'
+    stored = subprocess.run(["sh", "-c", f"{kubectl}; {line}"], capture_output=True, check=True).stdout
+    assert len(stored) == 64 and stored.isalnum()
+
+
 def test_the_settings_agree_with_the_containers(net_file, certificates, tmp_path):
     settings = read_settings(DEPLOY / "oracle.toml", {})
     compose = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]

@@ -3,13 +3,16 @@
 import datetime
 import os
 import random
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 
-from zoracle.oracle.ledger import Database, Keys, Ledger, Order, usage
+from zoracle.oracle.ledger import Database, DataSets, Keys, Ledger, Order, prune, usage
 from zoracle.oracle.ledger.periods import end_of
 from zoracle.protos.errors import BadKey, BadModel, BudgetExhausted, InvalidArgument, LedgerDown
 
@@ -183,6 +186,44 @@ def test_usage_includes_both_ends_of_its_range(database, keys, book, clock):
         usage(database, *reversed(february))
 
 
+def test_pruning_deletes_past_days_in_short_transactions_and_changes_no_budget(
+    database, keys, book, clock, monkeypatch
+):
+    keys.create("ann", ["m"], budget=100)
+    for moment in ["01-30T12:00:00"] * 6 + ["01-31T23:59:59", "02-01T00:00:00"]:
+        clock.now = at(f"2024-{moment}")
+        book.charge(Order("ann", "m", 10))
+    left, module = [], sys.modules[prune.__module__]
+
+    def between(_):
+        with Database(database.location) as other:
+            Ledger(other).probe()
+            left.append(usage(other)[0].queries)
+
+    monkeypatch.setattr(module, "_ROWS_AT_ONCE", 3)
+    monkeypatch.setattr(module, "time", SimpleNamespace(sleep=between, monotonic=time.monotonic))
+    assert prune(database, datetime.date(2024, 1, 31)) == 7 and left == [5, 2, 1]
+    assert (usage(database)[0].first_day.month, book.remaining("ann", "m"), book.spent) == (2, 20, 80)
+    with pytest.raises(InvalidArgument, match="has not ended"):
+        prune(database, datetime.date(9999, 1, 1))
+
+
+def test_sqlite_is_never_asked_for_returning(tmp_path):
+    """It has had that only since 3.35, and RHEL 9 has 3.34."""
+    with Database(str(tmp_path / "ledger")) as database:
+        keys, book, statements = Keys(database), Ledger(database, budget=10), []
+        with database.transaction() as connection:
+            connection.connection.driver_connection.set_trace_callback(statements.append)
+        keys.create("ann", ["m"], budget=1)
+        keys.top_up("ann", "m", 5)
+        keys.allow("ann", "new", ["labels"])
+        book.refund(book.charge(Order("ann", "m", 3)), 1)
+        book.probe()
+        DataSets(database).share(DataSets(database).create("d", 1, 1e-5), "ann", 1)
+        assert book.remaining("ann", "m") == 4
+    assert len(statements) > 20 and not any("RETURNING" in statement for statement in statements)
+
+
 def test_rotation_keeps_usage_and_revocation_is_at_once(keys, book, clock):
     first = keys.create("ann", ["m"], budget=100)
     book.charge(Order("ann", "m", 30))
@@ -195,6 +236,8 @@ def test_rotation_keeps_usage_and_revocation_is_at_once(keys, book, clock):
     for secret in (first, second, third, "", "ann"):
         with pytest.raises(BadKey):
             keys.identify(secret)
+    with pytest.raises(InvalidArgument, match="revoked for good"):
+        keys.rotate("ann")
     assert [(account.active, account.spent) for account in keys.accounts()] == [(False, 30)]
 
 
@@ -218,7 +261,9 @@ def test_mistakes_with_keys_are_named(keys):
         (lambda: keys.create("ann", ["m"]), "already"),
         (lambda: keys.create("=cmd", ["m"]), "cannot name a key"),
         (lambda: keys.create("bob", ["m"], ["tune"]), "no permission 'tune'"),
-        (lambda: keys.create("bob", ["m"], ["tuning"]), "needs losses"),
+        (lambda: keys.create("bob", ["m"], ["tuning"]), "needs losses too; give labels,losses,tuning"),
+        (lambda: keys.create("bob", ["m"], ["losses"]), "needs labels"),
+        (lambda: keys.allow("ann", "m", ["outputs"]), "needs labels"),
         (lambda: keys.create("bob", ["m"], period="day"), "needs a budget"),
         (lambda: keys.grant("ann", "m", 1 << 63), "not from 0"),
         (lambda: keys.top_up("ann", "m", 5), "no limit"),
@@ -242,7 +287,7 @@ def test_a_file_is_private_and_is_missed_when_deleted(tmp_path):
         assert os.name == "nt" or (tmp_path / "ledger").stat().st_mode & 0o777 == 0o600
         (tmp_path / "ledger").unlink()
         with pytest.raises(LedgerDown):
-            database.ping()
+            Ledger(database).probe()
 
 
 def test_another_kind_of_file_is_left_alone(tmp_path):

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -49,6 +50,8 @@ def test_a_key_from_its_making_to_its_bill(net_file, tmp_path, ledger, batch):
     with pytest.raises(errors.UnknownModel, match="choose with --model"):
         run("keys", "create", config, "ann", "--budget", 20)
     key_file.write_text(run("keys", "create", config, "ann", "--model", name, "--budget", 20, "--per", "month"))
+    assert json.loads(run("keys", "list", config, "--json"))["keys"][0]["permissions"] == ["labels"]
+    run("keys", "allow", config, "ann", "labels,losses")
 
     with serve(config) as server:
 
@@ -62,14 +65,14 @@ def test_a_key_from_its_making_to_its_bill(net_file, tmp_path, ledger, batch):
                 model.loss(*batch)
             assert "to 20 each month" in run("keys", "top-up", config, "ann", 100)
             model.loss(*batch)
-            run("keys", "allow", config, "ann", "losses,tuning")
+            run("keys", "allow", config, "ann", "labels,losses,tuning")
             key_file.write_text(run("keys", "rotate", config, "ann"))
             with pytest.raises(errors.BadKey):
                 model.loss(*batch)
-        assert (described()["remaining"], len(described()["tunable"]), described()["queries"]) == (96, 6, ["losses"])
+        assert (described()["remaining"], len(described()["tunable"])) == (96, 6)
         run("keys", "grant", config, "ann", "--unlimited")
         assert described()["remaining"] is None
-        assert "key ann has losses, tuning" in run("check", config)
+        assert "key ann has labels, losses, tuning" in run("check", config)
         assert "revoked" in run("keys", "revoke", config, "ann")
         with pytest.raises(errors.BadKey):
             described()
@@ -82,6 +85,7 @@ def test_a_key_from_its_making_to_its_bill(net_file, tmp_path, ledger, batch):
     assert json.loads(run("usage", config, "--until", "2020-01-01", "--json")) == {"usage": [], "evaluations": 0}
     with pytest.raises(errors.InvalidArgument, match="no key named 'anne'"):
         run("usage", config, "--name", "anne")
+    assert json.loads(run("prune", config, "--until", "2020-01-01", "--json")) == {"deleted": 0}
 
 
 def test_no_key_is_made_for_an_oracle_that_would_not_ask_for_it(net_file, tmp_path):
@@ -130,10 +134,13 @@ def started(tmp_path):
 
 
 @posix_only
-def test_sighup_reloads_and_sigterm_drains(net_file, tmp_path, batch, started):
+def test_sighup_reloads_and_sigterm_drains_and_lets_a_reload_end(net_file, tmp_path, batch, started):
+    """The owner's loss file is run at each load. While `hold` exists, it keeps a reload inside torch."""
+    hold, held = tmp_path / "hold", tmp_path / "held"
     file, gate = shutil.copy(net_file, tmp_path / "m.onnx"), tmp_path / "gate"
     (tmp_path / "held.py").write_text(
-        "import os, time\n"
+        "import os, time, torch\n"
+        f"while os.path.exists({str(hold)!r}): open({str(held)!r}, 'w').close(); torch.ones(300, 300).matrix_power(9)\n"
         "def loss(outputs, targets):\n"
         f"    while not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
         "    return outputs[:, 0]\n"
@@ -158,14 +165,41 @@ def test_sighup_reloads_and_sigterm_drains(net_file, tmp_path, batch, started):
         message = request(stub, *batch, want_losses=True, loss="held", request_id='"}{')
         running = stub.Query(iter([message]))
         assert next(running).charged == 12
+        hold.touch()
+        process.send_signal(signal.SIGHUP)
+        wait_until(held.exists)
         process.terminate()
         wait_until(lambda: ask(stub, type(message)())[1] == "UNAVAILABLE")
         gate.touch()
         assert [reply.losses.shape for reply in running] == [[12]]
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(1)
+    hold.unlink()
     assert process.wait(30) == 0
     (call,) = [line for line in logged("call") if line["charged"]]
     assert (call["outcome"], call["model"], call["request_id"]) == ("OK", "m", '"}{')
-    assert log()[-1]["event"] == "stopped"
+    assert [line["event"] for line in log()[-2:]] == ["reloaded", "stopped"]
+
+
+@pytest.mark.parametrize("then", ["closes", "goes on"])
+def test_ctrl_c_inside_grpc_hangs_neither_closing_nor_a_later_call(server, batch, monkeypatch, then):
+    """It strikes after gRPC has counted a call, and before the thread that would see the call to its end has begun."""
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    def rest():
+        if then == "goes on":
+            found.append(model.differences(*batch, seeds=range(30)).shape)
+        model.close()
+
+    model, found = connect(server.address), []
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("grpc._channel._run_channel_spin_thread", interrupt)
+        model.differences(*batch, seeds=range(30))
+    (thread := threading.Thread(target=rest, daemon=True)).start()
+    thread.join(10)
+    assert not thread.is_alive() and found == ([(30,)] if then == "goes on" else [])
 
 
 @posix_only

@@ -100,7 +100,7 @@ def test_the_budget_outlasts_reloads_retraining_renaming_and_restarts(tmp_path, 
         teachers.query(X, mu=1.0)
     with pytest.raises(errors.InvalidArgument, match="cannot change"):
         create_data_set(data_set.name, ledger, epsilon=100)
-    assert spent(data_set) == 2 and len(list((tmp_path / "t").iterdir())) == 3
+    assert spent(data_set) == 2 and len(list((tmp_path / "t").iterdir())) == 4
 
 
 def test_each_key_spends_its_share_of_the_one_budget(tmp_path, ledger):

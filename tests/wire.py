@@ -4,6 +4,7 @@ import contextlib
 
 import grpc
 import wire_client
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from zoracle.protos import oracle_pb2 as pb
 from zoracle.protos import oracle_pb2_grpc
@@ -50,3 +51,9 @@ def outcome(call):
 
 def ask(stub, message, **options):
     return outcome(lambda: stub.Query(iter([message]), timeout=60, **options))
+
+
+def serving(address, service):
+    with raw(address) as stub:
+        reply = health_pb2_grpc.HealthStub(stub.channel).Check(health_pb2.HealthCheckRequest(service=service))
+    return reply.status == reply.SERVING

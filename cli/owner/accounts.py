@@ -168,6 +168,23 @@ def usage(
         output.result({"usage": [*map(asdict, lines)], "evaluations": total}, as_json, output.columns(rows))
 
 
+def prune(
+    config: Config,
+    until: Annotated[
+        datetime.datetime,
+        typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="The last day to delete, in UTC."),
+    ],
+    ledger: LedgerAt = None,
+    as_json: Json = False,
+) -> None:
+    """Delete charges that have been billed, without holding up an oracle. Budgets stay as they are."""
+    from ...oracle import ledger as records
+
+    with _opened(config, ledger, needs_keys=False) as (store, _):
+        deleted = records.prune(store.database, until.date())
+    output.result({"deleted": deleted}, as_json, f"deleted {deleted:,} charges")
+
+
 @contextlib.contextmanager
 def _opened(
     config: Path, ledger: str | None, *, create: bool = False, needs_keys: bool = True

@@ -77,6 +77,25 @@ def share(
     show(ledger, as_json)
 
 
+@data_sets.command("catch-up")
+def catch_up(
+    name: Name,
+    marks: Annotated[
+        list[Path] | None, typer.Option(metavar="FOLDER", help="A folder of its teachers, or of marks. Repeatable.")
+    ] = None,
+    ledger: Ledger = _LEDGER,
+    as_json: Json = False,
+) -> None:
+    """Charge an older copy of the ledger for all that was released since, so that it can serve again."""
+    from ...oracle import catch_up_data_set
+
+    lost = catch_up_data_set(name, ledger, marks=marks or ())
+    show(ledger, as_json)
+    output.say(
+        f"charged what was lost, which alone is epsilon {lost:.4g}" if lost else "no mark is ahead of the ledger"
+    )
+
+
 @grouped(reading={name: option for name, option in options.DATA.items() if name != "classes"})
 def teachers(
     public: Public,

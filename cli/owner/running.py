@@ -3,8 +3,8 @@
 import logging
 import queue
 import signal
-import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -46,7 +46,7 @@ def run(
 
     freeze_imports()
     start_log(level)
-    with oracle.serve(source, **settings) as server:
+    with ThreadPoolExecutor(1, "zoracle-reload") as reloads, oracle.serve(source, **settings) as server:
         caught(signal.SIGTERM, signal.SIGINT, into=signals)
         private = [private_report(one, server.oracle.database) for one in server.oracle.private.values()]
         started = Started(server.address, server.metrics_address, [*map(model_report, server.models.values())], private)
@@ -55,9 +55,12 @@ def run(
             fields = {"model": about.name, "version": about.version, "device": about.device, "path": about.path}
             note(logging.INFO, "serving", exc_info=False, address=server.address, **fields, notes=notes)
         ready(started)
+        reload: Future[None] = Future()
         while wanted() and not server.oracle.failure and (number := next_signal(signals)) in (None, RELOAD):
             if number is not None:
-                threading.Thread(target=_reload, args=[server], daemon=True).start()
+                reload.cancel()  # one that has not begun would read the same files as this
+                reload = reloads.submit(_reload, server)
+        reload.cancel()
         note(logging.INFO, "draining", address=server.address)
         server.stop(server.oracle.settings.drain_seconds)
         if failure := server.oracle.failure:

@@ -5,7 +5,8 @@ from .charges import Charge, Ledger, Order
 from .data_sets import DataSets, Purchase, StoredDataSet
 from .database import Database
 from .keys import Account, Caller, Keys
-from .usage import Usage, usage
+from .marks import Marks
+from .usage import Usage, prune, usage
 
 __all__ = [
     "PERMISSIONS",
@@ -16,9 +17,11 @@ __all__ = [
     "Database",
     "Keys",
     "Ledger",
+    "Marks",
     "Order",
     "Purchase",
     "StoredDataSet",
     "Usage",
+    "prune",
     "usage",
 ]

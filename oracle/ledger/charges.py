@@ -1,6 +1,7 @@
 """Charging queries: atomically, durably, and once however often one is retried."""
 
 import contextlib
+import secrets
 import threading
 import time
 from collections import Counter
@@ -12,7 +13,7 @@ import sqlalchemy as sa
 from ...protos.errors import BudgetExhausted, LedgerDown, NotPermitted
 from .database import Database
 from .periods import balance, moment
-from .statements import Statement
+from .statements import Returning, Statement
 from .tables import ACCOUNTS, ANYONE, CHARGES, FORMAT
 
 # A ledger in memory must not grow for ever. It forgets older charges, but not their sum.
@@ -20,17 +21,15 @@ _REMEMBERED = 20_000
 
 _ACCOUNT = (ACCOUNTS.c.key == sa.bindparam("who")) & (ACCOUNTS.c.model == sa.bindparam("what"))
 _COST = sa.bindparam("cost", type_=sa.BigInteger)
-_TAKE = Statement(
-    ACCOUNTS.update()
-    .where(_ACCOUNT)
-    .values(spent=ACCOUNTS.c.spent + _COST, remaining=ACCOUNTS.c.remaining - _COST)
-    .returning(ACCOUNTS.c.remaining, ACCOUNTS.c.budget, ACCOUNTS.c.period, ACCOUNTS.c.renews)
+_TAKE = Returning(
+    ACCOUNTS.update().where(_ACCOUNT).values(spent=ACCOUNTS.c.spent + _COST, remaining=ACCOUNTS.c.remaining - _COST),
+    sa.select(ACCOUNTS.c.remaining, ACCOUNTS.c.budget, ACCOUNTS.c.period, ACCOUNTS.c.renews).where(_ACCOUNT),
 )
-_RECORD = Statement(
+_RECORD = Returning(
     CHARGES.insert()
     .values({name: sa.bindparam(name) for name in ("time", "key", "model", "request_id", "evaluations", "receipt")})
-    .values(repeats=0)
-    .returning(CHARGES.c.id)
+    .values(repeats=0),
+    sa.select(CHARGES.c.id).where(CHARGES.c.id == sa.func.last_insert_rowid()),
 )
 _LOCK_ALL = Statement(FORMAT.update().values(version=FORMAT.c.version))
 _SPENT = Statement(sa.select(sa.func.coalesce(sa.func.sum(ACCOUNTS.c.spent), 0).label("spent")))
@@ -104,6 +103,23 @@ class Ledger:
                     raise
                 if (earlier := self._free_repeat(order.receipt)) is not None:
                     return Charge(0, earlier, order.key, order.model, repeat=True)
+
+    def probe(self) -> None:
+        """Raise LedgerDown unless a charge could be written now. It charges nothing, and leaves no row."""
+        # Only a commit shows that a disk takes the write. Otherwise an idle oracle leaves the file alone, since any
+        # commit makes a running backup start again.
+        commits = self.database.in_doubt
+        with self.database.transaction() as connection:
+            nobody = {"key": ANYONE, "model": "", "request_id": "", "receipt": secrets.token_bytes(32)}
+            number = _RECORD.run(connection, **nobody, time=int(self.clock()), evaluations=0)[0].id
+            if self.budget is not None:
+                _LOCK_ALL.run(connection)
+            _TAKE.run(connection, who=ANYONE, what="", cost=0)
+            connection.execute(CHARGES.delete().where(CHARGES.c.id == number))
+            if not commits:
+                connection.rollback()
+        if commits:
+            self.database.failed = False
 
     def end(self, charge: Charge) -> None:
         if charge.repeat:

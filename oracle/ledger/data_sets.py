@@ -1,9 +1,13 @@
 """Privacy budgets. One belongs to a data set, whatever models, keys and replicas spend it, and it is never refunded."""
 
+import contextlib
 import re
 import secrets
+import shlex
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,17 +16,21 @@ from ...core.privacy import PrivateBudget, cost_of, epsilon_of_cost, limit_of, m
 from ...protos.errors import BadModel, BudgetExhausted, InvalidArgument, LedgerDown
 from .charges import Ledger, Order
 from .database import Database
+from .marks import Mark, Marks
+from .statements import Returning
 from .tables import DATA_SETS, PRIVACY_FORMAT_VERSION, RELEASES, SHARES, privacy_metadata
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-# In place of a key, on the charge for a training. No key can have this name.
-_TRAINING = "(training)"
+# In place of a key, on the charge for a training and on that for what a ledger had lost. No key can have these names.
+_TRAINING, _LOST = "(training)", "(lost)"
 
 # Building a statement takes longer than running it, so those of every query are built once.
 _OF, _WHO = sa.bindparam("of", type_=sa.Text), sa.bindparam("who", type_=sa.Text)
 _PRICE = sa.bindparam("price", type_=sa.BigInteger)
 _SHARE = (SHARES.c.data_set == _OF) & (SHARES.c.key == _WHO)
-_LOCK = DATA_SETS.update().where(DATA_SETS.c.id == _OF).values(spent=DATA_SETS.c.spent).returning(DATA_SETS)
+_DATA_SET = sa.select(*DATA_SETS.c["id", "name", "delta", "most", "spent"]).where(DATA_SETS.c.id == _OF)
+_LOCK = Returning(DATA_SETS.update().where(DATA_SETS.c.id == _OF).values(spent=DATA_SETS.c.spent), _DATA_SET)
+_TRAININGS = sa.select(*RELEASES.c["request_id", "cost"]).where(RELEASES.c.data_set == _OF, RELEASES.c.key == _TRAINING)
 _SPEND = DATA_SETS.update().where(DATA_SETS.c.id == _OF).values(spent=DATA_SETS.c.spent + _PRICE)
 _SPEND_SHARE = SHARES.update().where(_SHARE).values(spent=SHARES.c.spent + _PRICE)
 _SHARE_LEFT = sa.select(SHARES.c.most - SHARES.c.spent).where(_SHARE)
@@ -42,25 +50,30 @@ class StoredDataSet:
     ledger: str = field(repr=False)
     shard_key: bytes = field(repr=False)
 
+    def require_current(self, folder: Path) -> None:
+        with Database(self.ledger, create=False) as database:
+            DataSets(database).verified(Marks(self.id, others=(folder,)))
+
+    def leave_mark(self, folder: Path) -> None:
+        with Database(self.ledger, create=False) as database:
+            DataSets(database).follow(Marks(self.id, folder))
+
     def require_room(self, mu: float) -> None:
         with Database(self.ledger, create=False) as database:
-            DataSets(database).verified(self.id)
+            DataSets(database).verified(Marks(self.id))
             with database.transaction() as connection:
                 _require_room(connection, _locked(connection, self.id), None, cost_of(mu))
 
     def charge_training(self, mu: float, version: str) -> None:
         with Database(self.ledger, create=False) as database:
-            DataSets(database).verified(self.id)
-            with database.transaction() as connection:
-                _spend(connection, _locked(connection, self.id), None, cost := cost_of(mu))
-                _record(connection, self.id, _TRAINING, version, cost, b"", b"")
+            DataSets(database).charge_training(Marks(self.id), cost_of(mu), version)
 
 
 @dataclass(frozen=True)
 class Purchase:
     """A private query to charge. `digest` is of its content. With `by_share`, the key's share must cover it too."""
 
-    data_set: str
+    marks: Marks
     order: Order
     cost: int
     digest: bytes
@@ -82,6 +95,7 @@ class DataSets:
                 connection.execute(DATA_SETS.insert().values(row | {"format": PRIVACY_FORMAT_VERSION}))
         except sa.exc.IntegrityError:
             raise InvalidArgument(f"there is a data set named {name!r} already, and its budget cannot change") from None
+        self.database.choose_journal()
         return self.named(name)
 
     def all(self) -> list[StoredDataSet]:
@@ -102,8 +116,9 @@ class DataSets:
             raise InvalidArgument(f"the ledger {self.database.name} has no data set {name!r}; {others}")
         return known[name]
 
-    def verified(self, data_set: str) -> StoredDataSet:
-        """The data set of this id, if its books are there and balance."""
+    def verified(self, marks: Marks) -> StoredDataSet:
+        """The data set of these marks, if its books are there, balance, and are not behind them. Nothing is written."""
+        data_set = marks.data_set
         spent = sa.select(sa.func.coalesce(sa.func.sum(RELEASES.c.cost), 0)).where(RELEASES.c.data_set == data_set)
         balanced = sa.select(DATA_SETS.c.spent == spent.scalar_subquery()).where(DATA_SETS.c.id == data_set)
         fault = "is missing, or is not the one that holds the teachers' data set"
@@ -111,11 +126,40 @@ class DataSets:
             for found in (one for one in self.all() if one.id == data_set):
                 with self.database.transaction(patient=True) as connection:
                     if connection.scalar(balanced):
+                        self._current(connection, marks)
                         return found
                 fault = "is damaged: the charges do not add up to what was spent"
         except LedgerDown as error:
             raise BadModel(str(error)) from None
         raise BadModel(f"the ledger {self.database.name} {fault}. A privacy budget never starts afresh; restore it")
+
+    def follow(self, marks: Marks) -> None:
+        """Raise the marks to what the ledger has; or raise LedgerDown, if it is behind one of them."""
+        with self.database.transaction() as connection:
+            reached = self._current(connection, marks)
+        if marks.behind(reached):
+            with marks.locked():
+                marks.raise_to(reached)
+
+    def catch_up(self, marks: Marks) -> int:
+        """Charge what the marks show the ledger to have lost, and give that cost. The lost answers do not come back."""
+        with marks.locked(), self.database.transaction() as connection:
+            row, (mark, _) = _locked(connection, marks.data_set), marks.highest()
+            left = lost = max(0, mark.spent - row.spent)
+            _spend(connection, row, None, lost)
+            for version, cost in mark.trainings.items():
+                if cost <= left and _release(connection, row.id, _TRAINING, version) is None:
+                    _record(connection, row.id, _TRAINING, version, cost, b"", b"")
+                    left -= cost
+            if left:
+                _record(connection, row.id, _LOST, secrets.token_hex(16), left, b"", b"")
+        return lost
+
+    def charge_training(self, marks: Marks, cost: int, version: str) -> None:
+        self.verified(marks)
+        with self._spending(marks) as (connection, row):
+            _spend(connection, row, None, cost)
+            _record(connection, row.id, _TRAINING, version, cost, b"", b"")
 
     def training_mu(self, data_set: str, version: str) -> float:
         """What was paid for the teacher of this version; 0 if nothing was."""
@@ -142,26 +186,56 @@ class DataSets:
             left = min(row.most - row.spent, row.most if key is None else _share_left(connection, data_set, key))
         return PrivateBudget(row.delta, row.most, row.spent, left)
 
-    def stored(self, data_set: str, key: str, request_id: str, digest: bytes) -> bytes | None:
+    def stored(self, marks: Marks, key: str, request_id: str, digest: bytes) -> bytes | None:
         """The reply that this request has paid for, if it has."""
         with self.database.transaction() as connection:
-            return _stored(connection, data_set, key, request_id, digest)
+            reply = _stored(connection, marks.data_set, key, request_id, digest)
+        if reply is not None:
+            self.follow(marks)  # the oracle that committed it may have died before it raised them
+        return reply
 
     def try_out(self, purchase: Purchase, ledger: Ledger) -> bytes | None:
         """Raise what `release` would raise now, or give the stored reply that it would give. Nothing is charged."""
         with self.database.transaction() as connection:
-            earlier = _buy(connection, purchase, ledger)
+            earlier = _buy(connection, _locked(connection, purchase.marks.data_set), purchase, ledger)
             connection.rollback()
+        self.follow(purchase.marks)
         return earlier
 
     def release(self, purchase: Purchase, ledger: Ledger, reply: bytes) -> bytes:
         """Commit the charge and the reply together. Send only what this returns: another replica may have won."""
         order = purchase.order
-        with self.database.transaction() as connection:
-            if (earlier := _buy(connection, purchase, ledger)) is not None:
+        with self._spending(purchase.marks) as (connection, row):
+            if (earlier := _buy(connection, row, purchase, ledger)) is not None:
                 return earlier
-            _record(connection, purchase.data_set, order.key, order.request_id, purchase.cost, purchase.digest, reply)
+            _record(connection, row.id, order.key, order.request_id, purchase.cost, purchase.digest, reply)
         return reply
+
+    @contextlib.contextmanager
+    def _spending(self, marks: Marks) -> Iterator[tuple[sa.Connection, Any]]:
+        """A transaction with the data set's locked row. When the block ends, the marks cover what it has committed."""
+        with marks.locked():
+            with self.database.transaction() as connection:
+                row = _locked(connection, marks.data_set)
+                self._current(connection, marks)
+                yield connection, row
+                reached = self._current(connection, marks)
+            marks.raise_to(reached)
+
+    def _current(self, connection: sa.Connection, marks: Marks) -> Mark:
+        """What the ledger has, as a mark. It raises LedgerDown if that is behind one of these."""
+        mark, file = marks.highest()  # first, since a ledger that is read later has all that a mark had
+        row = _only(connection.execute(_DATA_SET, {"of": marks.data_set}).all())
+        if file is not None and row.spent < mark.spent:
+            has, marked = (epsilon_of_cost(cost, row.delta) for cost in (row.spent, mark.spent))
+            options = shlex.join([row.name, "--ledger", self.database.name, "--marks", str(file.parent)])
+            raise LedgerDown(
+                f"the ledger {self.database.name} is an older copy: it has spent epsilon {has:.4g} of {row.name}, but "
+                f"{file} shows {marked:.4g}. Put the latest ledger back, with any -wal or -journal file that was "
+                f"beside it; or, if that is lost, charge the difference with `zoracle data-sets catch-up {options}`"
+            )
+        trainings = connection.execute(_TRAININGS, {"of": row.id})
+        return Mark(spent=row.spent, trainings={one.request_id: one.cost for one in trainings})
 
 
 def require_terms(name: str, epsilon: float, delta: float) -> None:
@@ -171,8 +245,8 @@ def require_terms(name: str, epsilon: float, delta: float) -> None:
         raise InvalidArgument("a data set needs an epsilon above 0")
 
 
-def _buy(connection: sa.Connection, purchase: Purchase, ledger: Ledger) -> bytes | None:
-    row, order = _locked(connection, purchase.data_set), purchase.order
+def _buy(connection: sa.Connection, row: Any, purchase: Purchase, ledger: Ledger) -> bytes | None:
+    order = purchase.order
     if (earlier := _stored(connection, row.id, order.key, order.request_id, purchase.digest)) is not None:
         return earlier
     _spend(connection, row, order.key if purchase.by_share else None, purchase.cost)
@@ -180,12 +254,18 @@ def _buy(connection: sa.Connection, purchase: Purchase, ledger: Ledger) -> bytes
     return None
 
 
-def _locked(connection: sa.Connection, data_set: str) -> sa.Row[Any]:
+def _locked(connection: sa.Connection, data_set: str) -> Any:
     """Until the commit, so all charges to one data set take turns, on every replica."""
-    return connection.execute(_LOCK, {"of": data_set}).one()
+    return _only(_LOCK.run(connection, of=data_set))
 
 
-def _require_room(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: int) -> None:
+def _only(rows: Sequence[Any]) -> Any:
+    if not rows:
+        raise LedgerDown("the ledger no longer has the teachers' data set; put the latest ledger back")
+    return rows[0]
+
+
+def _require_room(connection: sa.Connection, row: Any, key: str | None, cost: int) -> None:
     lefts = {"the data set": row.most - row.spent}
     if key is not None:
         lefts["your key's share"] = _share_left(connection, row.id, key)
@@ -195,7 +275,7 @@ def _require_room(connection: sa.Connection, row: sa.Row[Any], key: str | None, 
             raise BudgetExhausted(f"this alone costs epsilon {asked:.4g}, and {whose} has room for {has:.4g}")
 
 
-def _spend(connection: sa.Connection, row: sa.Row[Any], key: str | None, cost: int) -> None:
+def _spend(connection: sa.Connection, row: Any, key: str | None, cost: int) -> None:
     _require_room(connection, row, key, cost)
     connection.execute(_SPEND, {"of": row.id, "price": cost})
     if key is not None:

@@ -1,7 +1,9 @@
 """Opening the ledger's database. All that differs between SQLite and PostgreSQL is here."""
 
 import contextlib
+import math
 import os
+import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -12,9 +14,12 @@ import sqlalchemy as sa
 
 from ...protos.errors import BadModel, LedgerDown
 from .statements import Statement
-from .tables import FORMAT, FORMAT_VERSION, metadata
+from .tables import DATA_SETS, FORMAT, FORMAT_VERSION, metadata
 
 _WAIT_SECONDS = 5
+# After a call has waited in vain, those that queued behind it fail at once, instead of each waiting in turn.
+_FAIL_FAST_SECONDS = 0.5
+_AMPLE_DISK_BYTES = 64 << 20
 # A replica that freezes or loses its network must neither hang, nor keep other replicas from an account.
 _POSTGRESQL_LINK = {"connect_timeout": _WAIT_SECONDS, "tcp_user_timeout": 2000 * _WAIT_SECONDS, "keepalives_idle": 5}
 _POSTGRESQL_SESSION = (
@@ -25,8 +30,7 @@ _POSTGRESQL_SESSION = (
 )
 _SQLITE_SESSION = (
     "PRAGMA page_size = 1024",  # a charge writes four whole pages; a ledger that exists keeps its size
-    "PRAGMA journal_mode = WAL",
-    "PRAGMA synchronous = FULL",
+    "PRAGMA synchronous = EXTRA",  # the same as FULL for a write-ahead log
     "PRAGMA fullfsync = ON",
 )
 
@@ -36,10 +40,13 @@ class Database:
 
     Unless `create`, a ledger that does not exist yet is left so, and `exists` says it.
     `name` is for messages. `location` opens it again from any folder, and may hold a password.
+    `failed` is set by any failure, and is for whoever then sees a write succeed to clear.
     """
 
     def __init__(self, where: str | None, *, create: bool = True) -> None:
         self.durable, self.exists = where is not None, False
+        self.failed = False
+        self._stall, self._stall_ends = "", -math.inf
         self._kept: sa.Connection | None = None
         self._file: tuple[Path, int] | None = None
         self._sqlite = where is None or "://" not in where
@@ -83,9 +90,28 @@ class Database:
         with self._connection() if self._sqlite else self.transaction() as connection:
             return statement.run(connection, **values)
 
-    def ping(self) -> None:
+    @property
+    def in_doubt(self) -> bool:
+        """Whether there is reason to think that a commit would fail: something has, or the disk is nearly full."""
+        try:
+            return self.failed or bool(self._file and shutil.disk_usage(self._file[0]).free < _AMPLE_DISK_BYTES)
+        except OSError:
+            return True
+
+    def choose_journal(self) -> None:
+        """A write-ahead log is quicker, but holds the latest charges in a second file, which a copy or a move misses.
+
+        So a ledger with data sets does without. SQLite can leave the log only while nobody else has the ledger open,
+        so this is tried at every opening. Until it works, the data sets' marks notice a log that was left behind.
+        """
+        if self._file is None:
+            return
         with self.transaction() as connection:
-            connection.execute(sa.select(FORMAT)).one()
+            if not sa.inspect(connection).has_table(DATA_SETS.name):
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
+                return
+            with contextlib.suppress(sa.exc.OperationalError):
+                connection.exec_driver_sql("PRAGMA journal_mode = DELETE").close()
 
     def close(self) -> None:
         with self._turn:
@@ -103,8 +129,11 @@ class Database:
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sa.Connection]:
         """SQLite's only connection is kept between uses, since fetching it takes as long as a statement."""
-        try:
-            with self._turn:
+        began = time.monotonic()
+        with self._turn:
+            if time.monotonic() < self._stall_ends:
+                raise LedgerDown(self._stall)
+            try:
                 # SQLite would go on writing to a file that nobody can open again.
                 if self._file and self._file[0].stat().st_ino != self._file[1]:
                     raise OSError("its file was replaced")
@@ -118,11 +147,14 @@ class Database:
                     # After an error it goes back to the pool, which rolls back whatever a failed commit has left open.
                     if self._kept is None:
                         connection.close()
-        except sa.exc.IntegrityError:
-            raise
-        except (sa.exc.SQLAlchemyError, OSError) as error:
-            cause = " ".join(str(getattr(error, "orig", None) or error).split())
-            raise LedgerDown(f"cannot use the ledger {self.name}: {cause}") from None
+            except sa.exc.IntegrityError:
+                raise
+            except (sa.exc.SQLAlchemyError, OSError) as error:
+                cause = " ".join(str(getattr(error, "orig", None) or error).split())
+                self.failed, message = True, f"cannot use the ledger {self.name}: {cause}"
+                if (now := time.monotonic()) - began > _WAIT_SECONDS / 2:
+                    self._stall, self._stall_ends = message, now + _FAIL_FAST_SECONDS
+                raise LedgerDown(message) from None
 
     def _check_format(self, create: bool) -> None:
         # Replicas that start together race to make the tables, and those that lose look again.
@@ -134,6 +166,8 @@ class Database:
                     if version is None and create:
                         metadata.create_all(connection)
                         connection.execute(FORMAT.insert().values(version=(version := FORMAT_VERSION)))
+                if version == FORMAT_VERSION:
+                    self.choose_journal()
                 break
             except (LedgerDown, sa.exc.IntegrityError) as error:
                 if pause is None:

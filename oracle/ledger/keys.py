@@ -144,13 +144,14 @@ class Keys:
         return accounts
 
     def _change(self, name: str, model: str, values: Callable[[sa.Row[Any]], dict[str, Any]]) -> None:
-        own = ACCOUNTS.update().where(ACCOUNTS.c.key == name, ACCOUNTS.c.model == model)
+        own = (ACCOUNTS.c.key == name) & (ACCOUNTS.c.model == model)
         new = {"key": name, "model": model, "permissions": "", "spent": 0, "remaining": 0, "budget": 0}
         with self.database.transaction() as connection:
             _lock(connection, name)
-            account = connection.execute(own.values(spent=ACCOUNTS.c.spent).returning(ACCOUNTS)).one_or_none()
-            account = account or connection.execute(ACCOUNTS.insert().values(new).returning(ACCOUNTS)).one()
-            connection.execute(own.values(values(account)))
+            if not connection.execute(ACCOUNTS.update().where(own).values(spent=ACCOUNTS.c.spent)).rowcount:
+                connection.execute(ACCOUNTS.insert().values(new))
+            account = connection.execute(ACCOUNTS.select().where(own)).one()
+            connection.execute(ACCOUNTS.update().where(own).values(values(account)))
 
     def _terms(self, budget: int | None, period: Period | None) -> dict[str, Any]:
         if period is not None and (budget is None or period not in get_args(Period)):

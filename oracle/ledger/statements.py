@@ -54,3 +54,21 @@ class Statement:
             constants = {name: value for name, value in compiled.params.items() if value is not None}
             self._compiled[dialect.name] = _Compiled(compiled.string, compiled.positiontup, constants)
         return self._compiled[dialect.name]
+
+
+class Returning:
+    """A write that gives the rows that it wrote, which `written` must select.
+
+    SQLite has had RETURNING only since 3.35, so there the rows are read afterwards. That takes it no round trip.
+    """
+
+    def __init__(self, write: sa.Insert | sa.Update, written: sa.Select[Any]) -> None:
+        # First, since a copy of `write` would keep the empty list of columns that reading it leaves cached.
+        self._both = Statement(write.returning(*written.selected_columns))
+        self._write, self._written = Statement(write), Statement(written)
+
+    def run(self, connection: sa.Connection, **values: int | str | bytes | None) -> list[Any]:
+        if connection.dialect.name != "sqlite":
+            return self._both.run(connection, **values)
+        self._write.run(connection, **values)
+        return self._written.run(connection, **values)

@@ -1,6 +1,7 @@
-"""What was charged, added up for a bill."""
+"""What was charged, added up for a bill, and deleted once it is billed."""
 
 import datetime
+import time
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -10,6 +11,7 @@ from .database import Database
 from .tables import CHARGES
 
 _DAY = 86_400
+_ROWS_AT_ONCE = 1000
 _FIRST_DAY = datetime.date(1970, 1, 1)
 
 
@@ -42,7 +44,7 @@ def usage(
     if since:
         chosen = chosen.where(CHARGES.c.time >= (since - _FIRST_DAY).days * _DAY)
     if until:
-        chosen = chosen.where(CHARGES.c.time < ((until - _FIRST_DAY).days + 1) * _DAY)
+        chosen = chosen.where(_up_to(until))
     if name is not None:
         chosen = chosen.where(CHARGES.c.key == name)
     with database.transaction(patient=True) as connection:
@@ -52,3 +54,26 @@ def usage(
         for first, last, who, model, n, total in rows
     ]
     return sorted(lines, key=lambda line: (line.key, line.model, line.first_day))
+
+
+def prune(database: Database, until: datetime.date) -> int:
+    """Delete the charges up to the end of a past day, in UTC, and give their number. No budget changes.
+
+    It deletes a few at a time and pauses in between, so that the charges of a running oracle get their turns.
+    """
+    if until >= datetime.datetime.now(datetime.UTC).date():
+        raise InvalidArgument(f"{until} has not ended in UTC, so its charges cannot all have been billed")
+    oldest = sa.select(CHARGES.c.id).where(_up_to(until)).order_by(CHARGES.c.time).limit(_ROWS_AT_ONCE)
+    total = 0
+    while True:
+        began = time.monotonic()
+        with database.transaction() as connection:
+            deleted = connection.execute(CHARGES.delete().where(CHARGES.c.id.in_(oldest))).rowcount
+        if not deleted:
+            return total
+        total += deleted
+        time.sleep(time.monotonic() - began)
+
+
+def _up_to(day: datetime.date) -> sa.ColumnElement[bool]:
+    return CHARGES.c.time < ((day - _FIRST_DAY).days + 1) * _DAY

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...core.manifest import MARK, sha256
 from ...core.privacy import PrivateBudget, mu_within, too_few_teachers
 from ...core.private_query import PrivateDescription
-from ...protos.errors import BadModel
+from ...protos.errors import BadModel, LedgerDown
 from ..ledger import Database, DataSets
 from ..model import Model
 from ..settings import OracleSettings
@@ -35,8 +35,11 @@ def load_private(settings: OracleSettings, clear: Mapping[str, Model]) -> tuple[
         try:
             with Database(settings.ledger, create=False) as database:
                 ensembles[name] = load(name, wanted, DataSets(database))
+            ensembles[name].marks.require_writable()
         except BadModel as error:
             problems += [f"{name}: {problem}" for problem in error.problems]
+        except LedgerDown as error:
+            problems.append(f"{name}: {error}")
 
     owners: dict[str, Ensemble] = {}
     for name, ensemble in ensembles.items():

@@ -24,7 +24,7 @@ from ...core.private_query import ON_SIMPLEX, PrivateAnswer, PrivateDescription,
 from ...core.runtime import NoCuda
 from ...protos.errors import BadModel
 from ..hardware import Hardware
-from ..ledger import DataSets
+from ..ledger import DataSets, Marks
 from ..loading.read import read
 from ..loading.session import CPU, Session
 from ..settings import PrivateSettings
@@ -45,6 +45,7 @@ class Ensemble:
     description: PrivateDescription
     manifest: Manifest
     folder: Path
+    marks: Marks
     trunk: Session | None
     teachers: tuple[Session, ...]
     hardware: Hardware
@@ -106,7 +107,9 @@ class Ensemble:
 
 def load(name: str, settings: PrivateSettings, data_sets: DataSets) -> Ensemble:
     manifest, folder = Manifest.read(settings.manifest), settings.manifest.parent
-    data_set = data_sets.verified(manifest.data_set)
+    # The answers of a teacher that DP-SGD trained spend nothing, so its folder may be read-only.
+    marks = Marks(manifest.data_set, None if manifest.protection == "dp-sgd" else settings.marks or folder, (folder,))
+    data_set = data_sets.verified(marks)
     training_mu = 0.0
     if manifest.protection == "dp-sgd":
         training_mu = data_sets.training_mu(data_set.id, manifest.version)
@@ -127,7 +130,7 @@ def load(name: str, settings: PrivateSettings, data_sets: DataSets) -> Ensemble:
     limits = replace(_LIMITS, **settings.limits.model_dump(exclude_none=True))
     model = replace(model, repeatable=bool(training_mu), device=str(hardware.device), limits=limits, queries=kinds)
     public = data_set.id, data_set.delta, len(teachers), manifest.class_names, manifest.hint_shape, training_mu
-    return Ensemble(PrivateDescription(model, *public), manifest, folder, trunk, teachers, hardware, notes)
+    return Ensemble(PrivateDescription(model, *public), manifest, folder, marks, trunk, teachers, hardware, notes)
 
 
 def _trunk(folder: Path, file: File | None, asked: str) -> tuple[Session | None, Hardware, tuple[str, ...]]:

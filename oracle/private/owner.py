@@ -9,9 +9,10 @@ import onnx_ir as ir
 import torch
 
 from ...core.manifest import MARK, MOST_TEACHERS, DataSet, sha256, teachers_folder
+from ...core.privacy import epsilon_of_cost
 from ...core.storage import PathLike
 from ...protos.errors import BadModel, InvalidArgument
-from ..ledger import Database, DataSets, Keys, StoredDataSet
+from ..ledger import Database, DataSets, Keys, Marks, StoredDataSet
 from ..ledger.data_sets import require_terms
 from ..loading.graph import name_of
 from ..loading.prepare import Prepared, prepare
@@ -39,6 +40,20 @@ def share_data_set(name: str, ledger: PathLike, *, key: str, epsilon: float) -> 
         data_set = DataSets(database).named(name)
         Keys(database).accounts(key)  # a mistyped name is an error
         DataSets(database).share(data_set, key, epsilon)
+
+
+def catch_up_data_set(name: str, ledger: PathLike, *, marks: Iterable[PathLike] = ()) -> float:
+    """Charge an older copy of a ledger for what was released since, and give the epsilon of that alone.
+
+    The amount comes from the highest mark on this machine or in the folders `marks`. It never gives budget back.
+    """
+    with Database(str(ledger), create=False) as database:
+        data_set = DataSets(database).named(name)
+        folders = tuple(map(Path, marks))
+        for folder in folders:
+            if not Marks(data_set.id).file_in(folder).is_file():
+                raise InvalidArgument(f"{folder} holds no mark of {name}; give a folder of its teachers")
+        return epsilon_of_cost(DataSets(database).catch_up(Marks(data_set.id, others=folders)), data_set.delta)
 
 
 def bring_teachers(

@@ -19,8 +19,8 @@ _EXPOSES = {
     "losses": "a caller can work out the labels, outputs and gradients for its own inputs, and from them solve for the "
     "weights of a linear model, at about one evaluation a weight, or of a small network",
     "outputs": "a caller learns all that losses would tell, weights included, in fewer evaluations",
-    "tuning": "a caller also sees the names and shapes of the tunable tensors, and can solve for their values and those "
-    "of frozen neighbours, even in a deep network",
+    "tuning": "a caller also sees the names and shapes of the tunable tensors, and can solve for their values and "
+    "those of frozen neighbours, even in a deep network",
     "weights": "a caller can read the values of the tunable tensors, for free",
 }
 

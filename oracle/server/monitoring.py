@@ -46,6 +46,6 @@ class Metrics:
             "zoracle_evaluations", "Evaluations charged, net of refunds.", ["model"], registry=registry
         )
         self.reloads = prometheus.Counter("zoracle_reloads", "Reloads.", ["outcome"], registry=registry)
-        self.ledger_up = prometheus.Gauge("zoracle_ledger_up", "1 if the ledger last answered.", registry=registry)
+        self.ledger_up = prometheus.Gauge("zoracle_ledger_up", "1 if a query can be charged.", registry=registry)
         prometheus.Gauge("zoracle_calls_in_progress", "The queue's depth.", registry=registry).set_function(in_progress)
         prometheus.ProcessCollector(registry=registry)

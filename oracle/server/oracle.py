@@ -12,9 +12,9 @@ import grpc
 from prometheus_client import CollectorRegistry
 
 from ...core.storage import PathLike
-from ...protos.errors import BadModel, Unreachable, to_status
+from ...protos.errors import BadModel, InvalidArgument, Unreachable, to_status
 from ..hardware import DEVICE_FAILED, failure_of
-from ..ledger import Database, Keys, Ledger
+from ..ledger import Database, DataSets, Keys, Ledger
 from ..model import Model
 from ..private.ensemble import Ensemble
 from ..settings import OracleSettings, read_settings
@@ -35,9 +35,10 @@ class Oracle:
 
     def __init__(self, source: PathLike, options: Mapping[str, Any], settings: OracleSettings) -> None:
         self._source, self._options, self.settings = Path(source).absolute(), options, settings
-        self._reloading = threading.Lock()
+        self._reloading, self._closed = threading.Lock(), False
         models, private = _loaded(settings)
         self.database = Database(settings.ledger)
+        self._follow(private)
         self.guard = Guard(settings, Keys(self.database) if settings.keys else None)
         self._service = Service(models, settings, self._ledger(settings), self.guard)
         self._private = PrivateService(private, self._service.ledger, self.guard, settings.keys)
@@ -67,6 +68,13 @@ class Oracle:
         served += [one.description.model for one in self.private.values()]
         return next(filter(None, (failure_of(about.device) for about in served)), None)
 
+    def probe(self, *, private: bool = False) -> None:
+        """Raise LedgerDown unless a query could be charged now. With `private`, test the data sets' marks instead."""
+        if private:
+            self._follow(self.private)
+        else:
+            self._service.ledger.probe()
+
     def add_to(self, server: grpc.Server) -> None:
         handlers = self._service.handler(self.threads), self._private.handler(self.threads)
         server.add_generic_rpc_handlers([_AfterFailure(lambda: self.failure), *handlers])
@@ -74,6 +82,8 @@ class Oracle:
     def reload(self) -> None:
         """Read the settings and the models again, while the old ones go on answering. After an error they stay."""
         with self._reloading:
+            if self._closed:
+                raise InvalidArgument("the oracle has stopped, and cannot reload")
             try:
                 settings = read_settings(self._source, self._options)
                 changed = [name for name, value in settings if value != getattr(self.settings, name)]
@@ -82,6 +92,7 @@ class Oracle:
                 loaded, private = _loaded(settings)
                 models = {name: self._kept(model, settings) for name, model in loaded.items()}
                 ledger = self._ledger(settings)
+                self._follow(private)
             except Exception:
                 self.guard.metrics.reloads.labels("failed").inc()
                 raise
@@ -91,6 +102,9 @@ class Oracle:
             note(logging.INFO, "reloaded", versions={name: m.description.version for name, m in models.items()})
 
     def close(self) -> None:
+        """This waits for a reload to end: a thread that is still inside torch when Python ends aborts the process."""
+        with self._reloading:
+            self._closed = True
         self.threads.shutdown()
         self._service.close()
         self.guard.close()
@@ -107,6 +121,11 @@ class Oracle:
         for name in () if settings.keys else settings.names:
             ledger.admit_anyone(name)
         return ledger
+
+    def _follow(self, private: Mapping[str, Ensemble]) -> None:
+        """The marks also take in what other replicas have spent, and teachers that had no mark get one."""
+        for marks in {ensemble.marks for ensemble in private.values()}:
+            DataSets(self.database).follow(marks)
 
     def _kept(self, new: Model, settings: OracleSettings) -> Model:
         """A model that has not changed keeps its compiled kernels and its cached offsets."""

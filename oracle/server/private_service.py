@@ -59,7 +59,7 @@ class PrivateService:
             about, call.request_id, query = ensemble.description, request.request_id, PrivateQuery.from_proto(request)
             # Neither the model's name nor its version is in it, so what was paid for outlasts renaming and retraining.
             digest = hashlib.sha256(query.to_proto().SerializeToString(deterministic=True)).digest()
-            if (stored := self._data_sets.stored(about.data_set, caller.key, call.request_id, digest)) is not None:
+            if (stored := self._data_sets.stored(ensemble.marks, caller.key, call.request_id, digest)) is not None:
                 return stored
             if request.version not in ("", about.model.version):
                 raise errors.VersionMismatch("the oracle now serves other teachers; connect again")
@@ -68,7 +68,7 @@ class PrivateService:
             order = Order(caller.key, call.model, query.rows, None, call.request_id)
             if about.training_mu:
                 return self._answer_freely(ensemble, query, order, digest, call)
-            purchase = Purchase(about.data_set, order, cost_of(query.mu), digest, self._shares)
+            purchase = Purchase(ensemble.marks, order, cost_of(query.mu), digest, self._shares)
             with ensemble.turn:
                 # Tried first, so that no teacher runs for a query that cannot be paid for.
                 if (stored := self._data_sets.try_out(purchase, self.ledger)) is not None:

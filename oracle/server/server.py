@@ -42,7 +42,7 @@ class Server:
             self._add_reflection()
             self.metrics_address = settings.metrics and self._serve_metrics(settings.metrics, stack)
             self.address = self._listen(settings.listen, network.credentials(settings.tls))
-            self._report_health(ledger_up=True, device_works=True)
+            self._report_health(ledger_up=True, marks_kept=True, device_works=True)
             self._server.start()
             self._watcher = threading.Thread(target=self._watch, name="zoracle-watch", daemon=True)
             self._watcher.start()
@@ -122,30 +122,32 @@ class Server:
         self._server.add_generic_rpc_handlers([handler])
 
     def _watch(self) -> None:
-        was_up = worked = True
+        was_up = were_kept = worked = True
         while not self._stopped.wait(_WATCH_SECONDS):
+            up = kept = False
             try:
-                self.oracle.database.ping()
-                cause = None
+                self.oracle.probe()
+                up = True
+                self.oracle.probe(private=True)
+                kept, cause = True, None
             except LedgerDown as error:
                 cause = str(error)
-            up = cause is None
             works = self.oracle.failure is None
-            if up != was_up:
-                note(logging.WARNING, "ledger up" if up else "ledger down", cause=cause)
+            if (up, kept) != (was_up, were_kept):
+                note(logging.WARNING, "ledger up" if kept else "ledger down", cause=cause)
             if worked and not works:
                 note(logging.CRITICAL, "device failed", cause=self.oracle.failure)
-            if (up, works) != (was_up, worked):
-                self._report_health(ledger_up=up, device_works=works)
-            was_up, worked = up, works
+            if (up, kept, works) != (was_up, were_kept, worked):
+                self._report_health(ledger_up=up, marks_kept=kept, device_works=works)
+            was_up, were_kept, worked = up, kept, works
 
-    def _report_health(self, *, ledger_up: bool, device_works: bool) -> None:
+    def _report_health(self, *, ledger_up: bool, marks_kept: bool, device_works: bool) -> None:
         """The empty service name is for liveness: a restart mends a failed GPU, but not a ledger that is down."""
         statuses = health_pb2.HealthCheckResponse
         ready = ledger_up and device_works
-        for name, healthy in (("", device_works), (service.NAME, ready), (private_service.NAME, ready)):
+        for name, healthy in (("", device_works), (service.NAME, ready), (private_service.NAME, ready and marks_kept)):
             self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
-        self.oracle.guard.metrics.ledger_up.set(ledger_up)
+        self.oracle.guard.metrics.ledger_up.set(ledger_up and marks_kept)
 
 
 def serve(source: PathLike, **options: Any) -> Server:

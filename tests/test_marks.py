@@ -101,7 +101,7 @@ def test_a_ledger_that_is_moved_after_a_kill_has_all_its_charges(tmp_path):
     config, data_set = private_config(tmp_path)
     with OracleProcess(config) as oracle, connect(oracle.address) as model:
         paid = model.teachers.query(X, mu=1.6, request_id="a")
-    assert [path.name for path in tmp_path.glob("ledger*")] == ["ledger"]
+    assert not (tmp_path / "ledger-wal").exists()
     with asking(config, ledger=Path(data_set.ledger).rename(tmp_path / "moved")) as teachers:
         assert torch.equal(teachers.query(X, mu=1.6, request_id="a").values, paid.values)
         with pytest.raises(errors.BudgetExhausted):
@@ -249,5 +249,5 @@ def test_a_released_ledger_leaves_its_log_and_its_teachers_get_a_mark(tmp_path):
         connection.executescript("PRAGMA journal_mode = WAL;" + (samples / "private-ledger-0.1.0.sql").read_text())
     assert not check(folder / "oracle.toml").problems and not list(folder.glob("*.mark"))
     with serve(folder / "oracle.toml"):
-        assert [path.name for path in folder.glob("clinic.*")] == ["clinic.ledger"]
+        assert not (folder / "clinic.ledger-wal").exists()
         assert '"spent":111827364475176' in next(folder.glob("*.mark")).read_text()

@@ -100,7 +100,7 @@ class Marks:
 def _read(file: Path) -> Mark | None:
     try:
         mark = Mark.model_validate_json(file.read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise LedgerDown(f"cannot read {file}: {error.strerror}") from None

@@ -32,6 +32,7 @@ LINES = [
     "compare CONFIG MODEL --data TABLE",
     "data-sets create e --epsilon SHARE --delta SHARE",
     "data-sets list --ledger LEDGER",
+    "data-sets catch-up d --ledger LEDGER",
     "keys create CONFIG new --budget COUNT",
     "keys list CONFIG",
     "usage CONFIG",

@@ -110,8 +110,9 @@ class Ledger:
         # commit makes a running backup start again.
         commits = self.database.in_doubt
         with self.database.transaction() as connection:
-            nobody = {"key": ANYONE, "model": "", "request_id": "", "receipt": secrets.token_bytes(32)}
-            number = _RECORD.run(connection, **nobody, time=int(self.clock()), evaluations=0)[0].id
+            nobody = {"key": ANYONE, "model": "", "request_id": ""}
+            now, receipt = int(self.clock()), secrets.token_bytes(32)
+            number = _RECORD.run(connection, **nobody, time=now, evaluations=0, receipt=receipt)[0].id
             if self.budget is not None:
                 _LOCK_ALL.run(connection)
             _TAKE.run(connection, who=ANYONE, what="", cost=0)

@@ -17,7 +17,7 @@ from .probes import WeightDirections
 
 # What one step costs to expand in each tensor, however small that is, counted in values.
 LEAST_STEP_VALUES = 4096
-# A step is about as much work as one evaluation, and is free. So by default, a request may hold only so many.
+# A step is about as much work as one evaluation, and is free. So by default, a request may hold about so many.
 MOST_STEPS = 1024
 
 

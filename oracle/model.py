@@ -193,7 +193,7 @@ def _limits(prepared: Prepared, tensors: Mapping[str, Tunable], settings: ModelS
     offset_bytes = 4 * sum(tensor.size for tensor in tensors.values())
     request_bytes = min(max(request_bytes, 1 << (2 * offset_bytes).bit_length()), (1 << 31) - 1)
     one_step = sum(max(LEAST_STEP_VALUES, tensor.size) for tensor in tensors.values())
-    step_values = min(MOST_STEPS * one_step, Limits.step_values) or Limits.step_values
+    step_values = min(MOST_STEPS << one_step.bit_length(), Limits.step_values)
     limits = Limits(request_bytes=request_bytes, step_values=step_values)
     limits = dataclasses.replace(limits, **settings.limits.model_dump(exclude_none=True))
     fixed = None if prepared.survey.independent_rows else prepared.trial.fixed_rows

@@ -84,3 +84,16 @@ def test_health_follows_a_disk_that_takes_no_more(net_file, tmp_path, batch):
         model.loss(*batch)
     with Database(ledger) as database:
         assert usage(database)[0].evaluations == 24
+
+
+def test_a_refund_that_the_ledger_was_down_for_is_written_once_when_it_is_back(ledger):
+    with Database(ledger) as database:
+        book = Ledger(database)
+        book.admit_anyone("m")
+        charge = book.charge(Order("", "m", 30))
+        with write_lock(ledger):
+            book.refund(charge, 20)
+        assert book.owed == {charge: 20}
+        wait_until(lambda: book.refund(charge, 20) or not book.owed)
+        book.refund(charge, 20)  # as after a commit whose outcome was lost
+        assert book.spent == 10

@@ -65,12 +65,14 @@ class Ledger:
 
     A repeat is free so that a lost answer is not paid for twice. Beyond `free_repeats`, it would be free work.
     A repeat is recorded when it ends, so those that a crash of the oracle cuts short do not count against the caller.
+    `owed` holds the refunds that the ledger was down for, which are written before the next charge or probe.
     """
 
     database: Database
     budget: int | None = None
     free_repeats: int = 3
     clock: Callable[[], float] = time.time
+    owed: dict[Charge, int] = field(default_factory=dict)
     _repeating: Counter[int] = field(default_factory=Counter, init=False)
     _repeats_lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
@@ -94,6 +96,7 @@ class Ledger:
 
     def charge(self, order: Order) -> Charge:
         """Take all of a query's cost or none. Call `end` when the work is over, however it went."""
+        self.settle()
         while True:
             try:
                 with self.database.transaction() as connection:
@@ -106,6 +109,7 @@ class Ledger:
 
     def probe(self) -> None:
         """Raise LedgerDown unless a charge could be written now. It charges nothing, and leaves no row."""
+        self.settle()
         # Only a commit shows that a disk takes the write. Otherwise an idle oracle leaves the file alone, since any
         # commit makes a running backup start again.
         commits = self.database.in_doubt
@@ -133,10 +137,24 @@ class Ledger:
                     connection.execute(counted)
 
     def refund(self, charge: Charge, evaluations: int) -> None:
-        """Give back some of a charge. To ask again is then a new query."""
+        """Give back some of a charge, now or once the ledger is back. To ask again is then a new query."""
+        self.owed[charge] = evaluations
+        with contextlib.suppress(LedgerDown):
+            self.settle()
+
+    def settle(self) -> None:
+        """Write the refunds that are owed."""
+        for charge, evaluations in self.owed.copy().items():
+            self._give_back(charge, evaluations)
+            self.owed.pop(charge, None)
+
+    def _give_back(self, charge: Charge, evaluations: int) -> None:
         with self.database.transaction() as connection:
-            left = CHARGES.c.evaluations - evaluations
-            connection.execute(CHARGES.update().where(CHARGES.c.id == charge.id).values(evaluations=left, receipt=None))
+            # A commit that was reported to have failed may have gone through.
+            whole = CHARGES.update().where(CHARGES.c.id == charge.id, CHARGES.c.evaluations == charge.evaluations)
+            left = charge.evaluations - evaluations
+            if not connection.execute(whole.values(evaluations=left, receipt=None)).rowcount:
+                return
             # What the last period paid for does not come back in this one.
             same_period = ACCOUNTS.c.renews.is_not_distinct_from(charge.renews)
             remaining = sa.case((same_period, ACCOUNTS.c.remaining + _COST), else_=ACCOUNTS.c.remaining)

@@ -1,5 +1,6 @@
 """The oracle as a service of any gRPC server."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Mapping
@@ -12,9 +13,9 @@ import grpc
 from prometheus_client import CollectorRegistry
 
 from ...core.storage import PathLike
-from ...protos.errors import BadModel, InvalidArgument, Unreachable, to_status
+from ...protos.errors import BadModel, InvalidArgument, LedgerDown, Unreachable, to_status
 from ..hardware import DEVICE_FAILED, failure_of
-from ..ledger import Database, DataSets, Keys, Ledger
+from ..ledger import Charge, Database, DataSets, Keys, Ledger
 from ..model import Model
 from ..private.ensemble import Ensemble
 from ..settings import OracleSettings, read_settings
@@ -39,6 +40,7 @@ class Oracle:
         models, private = _loaded(settings)
         self.database = Database(settings.ledger)
         self._follow(private)
+        self._owed: dict[Charge, int] = {}
         self.guard = Guard(settings, Keys(self.database) if settings.keys else None)
         self._service = Service(models, settings, self._ledger(settings), self.guard)
         self._private = PrivateService(private, self._service.ledger, self.guard, settings.keys)
@@ -108,6 +110,10 @@ class Oracle:
         self.threads.shutdown()
         self._service.close()
         self.guard.close()
+        with contextlib.suppress(LedgerDown):
+            self._service.ledger.settle()
+        for charge, evaluations in self._owed.items():
+            note(logging.ERROR, "refund lost", key=charge.key, model=charge.model, evaluations=evaluations)
         self.database.close()
 
     def __enter__(self) -> Self:
@@ -117,7 +123,7 @@ class Oracle:
         self.close()
 
     def _ledger(self, settings: OracleSettings) -> Ledger:
-        ledger = Ledger(self.database, settings.budget, settings.free_repeats)
+        ledger = Ledger(self.database, settings.budget, settings.free_repeats, owed=self._owed)
         for name in () if settings.keys else settings.names:
             ledger.admit_anyone(name)
         return ledger

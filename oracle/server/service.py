@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from ...core.validation import checked, is_quick, require_few_seeds, require_wit
 from ...protos import codec, errors
 from ...protos import oracle_pb2 as pb
 from ...protos.parsing import Lifted, parsed
-from ..ledger import Caller, Charge, Ledger, Order
+from ..ledger import Caller, Ledger, Order
 from ..model import Model
 from ..queries import votes
 from ..queries.offset_cache import Expansion
@@ -28,7 +27,6 @@ from . import streaming
 from .access import View, view
 from .admission import FreeFailures
 from .guard import Call, Guard
-from .monitoring import note
 from .scheduler import Scheduler
 
 NAME = pb.DESCRIPTOR.services_by_name["Oracle"].full_name
@@ -119,7 +117,8 @@ class Service:
         except Exception:
             computed = planned.effort.evaluations
             is_free = computed <= answered or not charge.evaluations or self._failures.take(caller.key)
-            if refund := self._refunded(charge, charge.evaluations - (answered if is_free else computed)):
+            if (refund := charge.evaluations - (answered if is_free else computed)) > 0:
+                ledger.refund(charge, refund)
                 call.charged -= refund
                 yield pb.QueryReply(charged=-refund)
             raise
@@ -149,16 +148,6 @@ class Service:
         to_follow = request.evaluations_to_follow
         receipt = _receipt(request, query, seen, caller) if request.request_id else None
         return seen, query, Order(caller.key, call.model, query.evaluations, receipt, call.request_id, to_follow)
-
-    def _refunded(self, charge: Charge, evaluations: int) -> int:
-        if evaluations <= 0:
-            return 0
-        try:
-            self.ledger.refund(charge, evaluations)
-        except errors.LedgerDown:
-            note(logging.ERROR, "refund lost", key=charge.key, model=charge.model, evaluations=evaluations)
-            return 0
-        return evaluations
 
 
 def on(threads: ThreadPoolExecutor, method: Callable[..., Any]) -> Callable[..., Any]:

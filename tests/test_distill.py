@@ -1,6 +1,8 @@
 """Distilling through a real server: learning, the planned ε, and never paying twice."""
 
+import itertools
 import json
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,9 +20,11 @@ from zoracle.cli.main import app
 from zoracle.client import Propagate, Rona, connect, distill
 from zoracle.client.backends.private import Teachers
 from zoracle.client.distilling import beliefs, selection
+from zoracle.core.checkpoint import Checkpoint
 from zoracle.core.privacy import mu_of
 from zoracle.core.private_query import PrivateAnswer, onto_simplex
 from zoracle.oracle import bring_teachers, create_data_set, serve
+from zoracle.oracle.ledger import Database
 from zoracle.protos import errors
 
 TRUE = np.eye(4, 3, dtype=np.float32) * 2
@@ -80,14 +84,48 @@ def test_rona_clips_about_the_student_to_its_distance_from_the_auxiliary_teacher
         assert query.radius == pytest.approx(float(max((query.centre - public).norm(), public.norm() / 4)), rel=1e-4)
 
 
-@pytest.mark.parametrize("moment", ["before the charge", "after the charge"])
-def test_a_crash_never_costs_privacy_twice(tmp_path, monkeypatch, moment):
+@pytest.mark.parametrize("method", [Propagate(), Rona()], ids=["propagate", "rona"])
+def test_a_run_that_is_killed_or_stopped_at_random_and_goes_on_at_another_replica_pays_its_quote(
+    shared, tmp_path, monkeypatch, method
+):
+    """It ends just before or after a write or a query. A kill leaves the file as it was at that moment."""
+    config, data_set = private_config(tmp_path, MATRICES, epsilon=12)
+    chance, file, left, moments = random.Random(0), tmp_path / "answers", [None], [0]
+    settings = {"method": method, "auxiliary": shared[2], "answers": file, "steps": 2}
+
+    def strike():
+        moments[0] -= 1
+        if not moments[0]:
+            left[0] = file.read_bytes() if file.exists() else None
+            raise KeyboardInterrupt
+
+    def perilous(function):
+        return lambda *given: (strike(), function(*given), strike())[1]
+
+    monkeypatch.setattr(Teachers, "send", perilous(Teachers.send))
+    monkeypatch.setattr(Checkpoint, "save", perilous(Checkpoint.save))
+    with serve(config) as one, serve(config) as other:
+        for run in itertools.count():
+            moments[0] = chance.randint(1, 11)
+            with connect((one, other)[run % 2].address) as model:
+                try:
+                    done = quick(model, 12.0, seed=run, **settings)  # each seed would choose other rows
+                    break
+                except KeyboardInterrupt:
+                    assert left[0] == (file.read_bytes() if file.exists() else None), "so a kill is no different"
+    with Database(data_set.ledger, create=False) as database, database.transaction() as connection:
+        releases = connection.exec_driver_sql("SELECT count(*) FROM zoracle_releases").scalar()
+    assert run > 5 and releases == done.queries
+    assert spent(data_set) == pytest.approx(mu_of(12, 1e-5) ** 2, rel=1e-9)
+    assert done.epsilon == pytest.approx(12) == done.data_set_epsilon
+
+
+def test_a_crash_after_a_charge_costs_nothing_more_and_the_answers_serve_other_students(tmp_path, monkeypatch):
     """The run takes the whole budget, so paying for anything again would fail."""
     (config, data_set), send = private_config(tmp_path, MATRICES, epsilon=8), Teachers.send
 
     def crashing(self, query, request_id):
-        if not request_id.endswith("/3") or moment == "after the charge":
-            answer = send(self, query, request_id)
+        answer = send(self, query, request_id)
         if request_id.endswith("/3"):
             raise KeyboardInterrupt
         return answer
@@ -229,7 +267,7 @@ def test_the_demo_beats_the_twin():
     assert demo.after > demo.before and demo.after > 0.88 and demo.epsilon == pytest.approx(8)
 
 
-def test_neither_random_transforms_nor_a_change_of_held_out_buys_the_answers_again(shared):
+def test_neither_random_transforms_nor_a_change_of_held_out_buys_the_answers_again(shared, tmp_path):
     (model, data_set, _), (x, y) = shared, blobs(300, 2)
     y[200:] = -1
 
@@ -240,9 +278,14 @@ def test_neither_random_transforms_nor_a_change_of_held_out_buys_the_answers_aga
         def __getitem__(self, index):
             return x[index] + 0.01 * (torch.randn(4) + np.random.rand()), y[index]
 
-    for epsilon, order in ((8.0, (None, TEST)), (9.0, (TEST, None))):
-        first, paid = quick(model, epsilon, data=Jittered(), held_out=order[0], steps=2), spent(data_set)
-        again = quick(model, epsilon, data=Jittered(), held_out=order[1], steps=2)
+    for epsilon, order, file in (
+        (7.0, (None, TEST), tmp_path / "a"),
+        (8.0, (None, TEST), None),
+        (9.0, (TEST, None), None),
+    ):
+        settings = {"data": Jittered(), "steps": 2, "answers": file}
+        first, paid = quick(model, epsilon, held_out=order[0], **settings), spent(data_set)
+        again = quick(model, epsilon, held_out=order[1], **settings)
         assert again.reused == first.queries > 0 and spent(data_set) == paid
     assert again.accuracy.overall is None, "the rows that it could have spared are in the pool"
 
@@ -254,20 +297,29 @@ def test_a_held_out_table_with_its_columns_in_another_order_is_refused(shared, t
         quick(shared[0], data=tmp_path / "abcd.csv", held_out=tmp_path / "dcba.csv")
 
 
-def test_two_runs_at_once_make_one_purchase(shared, monkeypatch):
-    (model, data_set, _), send = shared, Teachers.send
+@pytest.mark.parametrize("held_out", [(TEST, TEST), (None, TEST), (TEST, None)], ids=["alike", "spared", "held out"])
+def test_two_runs_at_once_make_one_purchase(shared, monkeypatch, held_out):
+    """With these many labels, a run without held-out data has another pool."""
+    (model, data_set, _), save = shared, Checkpoint.save
     before, waits, second = spent(data_set), threading.Event(), []
+    x, y = blobs(300, 2)
+    settings = {"data": (x, y.where(torch.arange(300) < 200, -1)), "steps": 2}
+
+    def watch(now):
+        if "wait" in now.stage or "asking" in now.stage:
+            waits.set()
 
     def meeting_another(*arguments):
-        """The second run begins while the first is in the middle of a query."""
+        """The second run begins before the first has written anything."""
         if not second:
-            second.append(thread.submit(quick, model, seed=1, progress=lambda now: "wait" in now.stage and waits.set()))
+            second.append(None)
+            second[0] = thread.submit(quick, model, seed=1, held_out=held_out[1], progress=watch, **settings)
             assert waits.wait(60)
-        return send(*arguments)
+        return save(*arguments)
 
-    monkeypatch.setattr(Teachers, "send", meeting_another)
+    monkeypatch.setattr(Checkpoint, "save", meeting_another)
     with ThreadPoolExecutor(1) as thread:
-        first = quick(model)
+        first = quick(model, held_out=held_out[0], **settings)
     assert (first.reused, second[0].result().reused) == (0, first.queries)
     assert spent(data_set) - before == pytest.approx(mu_of(8, first.delta) ** 2, rel=1e-3)
 

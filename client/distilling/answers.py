@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Self
@@ -27,9 +27,11 @@ class Ask:
     cost: int
 
 
-def usual_path(identity: str) -> Path:
+def usual_path(identities: Sequence[str]) -> Path:
+    """Give the saved answers of any of these identities, or else a new file that does not depend on their order."""
     try:
-        return storage.state_folder() / f"{identity}.answers"
+        paths = [storage.state_folder() / f"{identity}.answers" for identity in identities]
+        return next(filter(Path.exists, paths), min(paths))
     except OSError as error:
         raise BadFile(
             f"cannot keep paid answers in {error.filename}: {error.strerror}; set answers to a file"
@@ -39,14 +41,23 @@ def usual_path(identity: str) -> Path:
 class Answers:
     """The queries of one run, in order. A file at `path` brings back its own plan, and all that it has paid for.
 
-    `identity` is what decides which rows are asked about, and at what price. With no `path`, nothing is asked.
+    An identity is what decides which rows are asked about, and at what price. A file of any of the `identities` serves,
+    and a new one is `planned` for the first; `identity` tells which. With no `path`, nothing is asked.
     From the start of its `with` block until the last answer is in, another run with the same `path` waits.
     """
 
     def __init__(
-        self, teachers: Teachers, path: Path | None, identity: str, planned: Callable[[], list[Ask]], report: Reporter
+        self,
+        teachers: Teachers,
+        path: Path | None,
+        identities: Sequence[str],
+        planned: Callable[[], list[Ask]],
+        report: Reporter,
     ) -> None:
-        self._teachers, self.path, self._identity = teachers, path, identity
+        self._teachers = teachers
+        self.path = path
+        self._identities = identities
+        self.identity = identities[0]
         self._planned = planned
         self._report = report
         self._lock = contextlib.ExitStack()
@@ -114,16 +125,17 @@ class Answers:
         if (saved := Checkpoint.at(self.path, "answers")) is None:
             return False
         self._tensors, fields = saved.tensors, saved.fields
-        if fields.get("identity") != self._identity:
+        if fields.get("identity") not in self._identities:
             raise BadFile(
                 f"{self.path} holds answers that were paid for with other data, epsilon, method or data set; go back "
                 "to those to use them, or set answers (--answers) to a new file to pay for new ones"
             )
+        self.identity = fields["identity"]
         self._run, self._sds, self.plan = fields["run"], fields["sds"], [Ask(*ask) for ask in fields["plan"]]
         return True
 
     def _save(self) -> None:
-        fields = {"identity": self._identity, "run": self._run, "plan": [*map(astuple, self.plan)], "sds": self._sds}
+        fields = {"identity": self.identity, "run": self._run, "plan": [*map(astuple, self.plan)], "sds": self._sds}
         assert self.path is not None
         Checkpoint(self._tensors, fields, "answers").save(self.path)
 

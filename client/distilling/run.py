@@ -89,33 +89,33 @@ def distill(
     if not len(scored := scored[scored.labelled]) and held_out is not None:
         raise InvalidArgument("the held-out rows have no labels to score the student on")
 
-    def pooled(public: Public) -> tuple[Public, Public, str]:
-        """With the method's pool, and all that decides what is bought."""
+    # Giving `held_out`, or leaving it out, moves rows in or out of the pool, and must not buy the answers again.
+    choices = [kept, whole] if held_out is None else [whole, kept]
+    pools: dict[str, tuple[Public, Public]] = {}
+    for public in choices if epsilon and len(spared) else choices[:1]:
         # Answers of a teacher that DP-SGD trained are free, so a new one is asked anew.
         pool, version = method.pool(public, images, classes), about.model.version if about.training_mu else ""
         terms = about.data_set, about.class_names, version, public.fingerprint, len(pool), cost
-        return public, pool, hashlib.sha256("".join([*map(repr, terms), method.identity]).encode()).hexdigest()[:32]
-
-    public, pool, identity = pooled(kept if held_out is None else whole)
-    if epsilon and len(spared) and not answers and not usual_path(identity).exists():
-        # Giving `held_out`, or leaving it out, moves rows in or out of the pool, and must not buy the answers again.
-        other = pooled(whole if held_out is None else kept)
-        if usual_path(other[2]).exists():
-            (public, pool, identity), scored = other, scored if held_out is not None else scored[scored.labelled[:0]]
+        pools[hashlib.sha256("".join([*map(repr, terms), method.identity]).encode()).hexdigest()[:32]] = public, pool
+    identities = list(pools)
+    public, pool = pools[identities[0]]
     if not epsilon and not len(public.labelled):
         raise NoSignal("with no public label and an epsilon of 0, there is nothing to learn from")
+
+    def planned() -> list[Ask]:
+        return method.plan(about, 0 if about.training_mu else cost, pool)
+
+    path, report = Path(answers or usual_path(identities)) if epsilon else None, Reporter(progress)
     with seeded(seed, chosen_device("auto")):
         student = built_in(student, public.x, images, classes) if isinstance(student, str) else student
         require_classifier(student, public.x, classes, "student")
         helper = None if auxiliary is None else OnnxFile(auxiliary)
-
-        def planned() -> list[Ask]:
-            return method.plan(about, 0 if about.training_mu else cost, pool)
-
-        path, report = Path(answers or usual_path(identity)) if epsilon else None, Reporter(progress)
-        steps = steps or min(max(_EPOCHS * (len(public) + len(pool)) // 2 // 64, _FEWEST_STEPS), _MOST_STEPS)
-        with Answers(teachers, path, identity, planned, report) as bought:
+        with Answers(teachers, path, identities, planned, report) as bought:
+            public, pool = pools[bought.identity]
+            steps = steps or min(max(_EPOCHS * (len(public) + len(pool)) // 2 // 64, _FEWEST_STEPS), _MOST_STEPS)
             method.teach(Lesson(student, pool, len(public), images, about, bought, trunk, helper, steps, rate, report))
+    if held_out is None and public is whole:
+        scored = scored[scored.labelled[:0]]  # the student has learnt from the rows that it could have spared
     if not outputs(student, public.x[:64]).isfinite().all():
         raise NoSignal("the student diverged; lower rate (--rate) and run again, which costs no more privacy")
     predicted = outputs(student, scored.x).argmax(1) if len(scored) else scored.y

@@ -16,7 +16,7 @@ from ..protos.errors import BadFile, BadModel
 from .choices import OutputKind
 from .description import Input
 from .export import LARGEST_SINGLE_FILE, save
-from .storage import PathLike, replacing
+from .storage import PathLike, locked, replacing
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -26,6 +26,7 @@ MOST_TEACHERS = 10_000
 # In the metadata of each teacher's file, with its data set's id. No oracle serves such a file in the clear.
 MARK = "zoracle.data_set"
 MANIFEST, CONFIG, AUXILIARY = "manifest.json", "oracle.toml", "auxiliary.onnx"
+_CHECKSUM = "zoracle.sha256"
 
 
 class DataSet(Protocol):
@@ -110,6 +111,21 @@ def sha256(path: Path) -> str:
         raise BadModel(f"cannot read {path}: {error.strerror}") from None
 
 
+def with_checksum(model: bytes) -> bytes:
+    """Append an entry of metadata that holds the digest of all before it. Joined protobuf messages read as one."""
+    import onnx
+
+    entry = onnx.StringStringEntryProto(key=_CHECKSUM, value=hashlib.sha256(model).hexdigest())
+    return model + bytes(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+
+
+def require_intact(path: PathLike) -> None:
+    """Refuse an ONNX file that does not match its checksum, if it has one."""
+    data = Path(path).read_bytes()
+    if _CHECKSUM.encode() in data and data != with_checksum(data[: -len(with_checksum(b""))]):
+        raise BadFile(f"{path} is damaged or was changed, as its checksum shows; copy it from the owner again")
+
+
 @dataclass(frozen=True)
 class Folder:
     """Teachers that are being written. Until `publish`, any that were there before stay whole and in force."""
@@ -165,7 +181,10 @@ def teachers_folder(out: PathLike, data_set: DataSet, force: bool) -> Iterator[F
     except OSError as error:
         raise BadFile(f"cannot write to the folder {out}: {error.strerror}") from None
     try:
-        yield folder
+        with locked(folder.path / MANIFEST):
+            if not force and folder.in_force():
+                raise BadFile(f"another run has just written teachers to {out}; choose another folder")
+            yield folder
     except BaseException:
         if folder.in_force() != folder.version:
             shutil.rmtree(folder.path / folder.version, ignore_errors=True)

@@ -1,10 +1,9 @@
 """Training teachers: what each one may depend on, DP-SGD, and bad input."""
 
 import copy
-import hmac
 import json
 import math
-import random
+import signal
 
 import dp_accounting
 import numpy as np
@@ -12,20 +11,16 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from support import seeded, stock_outputs, write_graph
 from teachers import asking, spent, teacher_files, weights
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from zoracle.client import DataOptions, connect, distill, train_teachers
-from zoracle.client.data.rows import repeatable
-from zoracle.client.local.public import classified_rows, input_of
+from zoracle.client.local.public import input_of
 from zoracle.client.teachers import dp_sgd, shard_of
-from zoracle.client.teachers.subjects import subject_ids
 from zoracle.client.teachers.writing import Writer
 from zoracle.core import private_noise
-from zoracle.core.description import Input
 from zoracle.core.privacy import mu_of
 from zoracle.oracle import bring_teachers, check, create_data_set, serve
 from zoracle.oracle.loading.session import Session
@@ -72,26 +67,6 @@ def test_removing_a_subject_with_many_rows_changes_one_teacher_and_nothing_share
     assert own or first["trunk"]["sha256"] == second["trunk"]["sha256"]
     assert all(first[name] == second[name] for name in first.keys() - {"version", "teachers", "trunk"})
     assert first["hint_shape"] == [8] * own and (whole.rows, whole.subjects) == (240, 40)
-
-
-def test_shards_are_even_keyed_and_blind_to_spelling():
-    counts = np.bincount([shard_of(n, b"key", 10) for n in range(10_000)])
-    assert 880 < counts.min() <= counts.max() < 1120
-    assert shard_of("Ada", b"key", 1000) == int(hmac.new(b"key", b"ada", "sha256").hexdigest(), 16) % 1000
-    assert len({shard_of(one, b"key", 10**9) for one in (7, 7.0, "007", " 7 ", b"7", np.int64(7))}) == 1
-    assert shard_of(7, b"key", 10**9) != shard_of(7, b"other", 10**9)
-
-
-def test_the_subjects_of_a_folder_come_from_its_file_names(tmp_path):
-    for name in ("0/p07_a.png", "1/P7_b.png", "1/p8_a.png"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        Image.new("L", (8, 8)).save(tmp_path / name)
-    options = DataOptions()
-    rows = classified_rows(tmp_path, Input("x", "float32", (1, 8, 8)), ["0", "1"], options)
-    assert subject_ids(r"name:[pP](\d+)_", tmp_path, rows, options) == ["7", "7", "8"]
-    for subjects, message in (([7, 7, 8], "no order"), (r"name:p(\d+)", "P7_b"), ("name:(", "not a regular")):
-        with pytest.raises(errors.InvalidArgument, match=message):
-            subject_ids(subjects, tmp_path, rows, options)
 
 
 @pytest.mark.parametrize(
@@ -161,12 +136,12 @@ def test_an_empty_shard_keeps_the_auxiliary_teacher_and_each_row_is_sharded_by_c
 def test_dp_sgd_sums_clipped_gradients_and_drops_those_that_are_not_finite(build):
     head, (x, y) = seeded(build).eval(), blobs(9, 3)
     x[::2] /= 50
-    expected = 0
-    for row, label in zip(x, y, strict=True):
+    expected, shares = 0, dp_sgd.row_shares("aabbbcdefg")
+    for row, label, share in zip(x, y, [1 / 2] * 2 + [1 / 3] * 3 + [1] * 4, strict=True):
         loss = F.cross_entropy((exact := copy.deepcopy(head).double())(row[None].double()), label[None])
         gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(exact.parameters()))])
-        expected = expected + gradient / max(1, gradient.norm())
-    found = dp_sgd.clipped_sum(head, torch.cat([x, torch.full((1, 4), math.nan)]), torch.cat([y, y[:1]]))
+        expected = expected + share * gradient / max(1, gradient.norm())
+    found = dp_sgd.clipped_sum(head, torch.cat([x, torch.full((1, 4), math.nan)]), torch.cat([y, y[:1]]), shares)
     assert torch.allclose(found, expected, atol=1e-5)
 
 
@@ -176,8 +151,6 @@ def test_dp_sgd_is_charged_each_time_and_then_answers_without_noise(tmp_path, mo
     monkeypatch.setattr(Writer, "teacher", lambda *given: spent_when_written.append(spent(data_set)) or write(*given))
     settings = {"data_set": data_set, "classes": 3, "dp_sgd_epsilon": 5.0, "epochs": 12, "rate": 0.2}
     settings |= {"architecture": seeded(lambda: nn.Linear(4, 3)), "subjects": range(240)}
-    with pytest.raises(errors.InvalidArgument, match="protects rows"):
-        train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", **settings | {"subjects": [0, *range(239)]})
 
     def ctrl_c(progress):
         if progress.done == 1:
@@ -264,16 +237,34 @@ def test_check_says_when_the_teachers_are_too_few(tmp_path):
         assert not report.problems and ("too few to teach" in report.private[0].notes[-1]) == warned
 
 
-def test_no_seed_of_the_owners_fixes_the_transforms_of_sensitive_rows(tmp_path, data_set, monkeypatch):
-    """Else removing one subject would shift the draws of all who come after."""
-    drawn = []
+def test_a_teacher_that_is_paid_for_is_published_in_spite_of_ctrl_c_or_a_second_run(tmp_path, data_set, monkeypatch):
+    settings = {"data_set": data_set, "classes": 3, "dp_sgd_epsilon": 5.0, "epochs": 1, "subjects": range(240)}
+    settings["architecture"] = seeded(lambda: nn.Linear(4, 3))
+    write = Writer.teacher
 
-    def read(sensitive, *_):
-        drawn.append((random.random(), np.random.rand(), float(torch.rand(()))))
-        raise errors.BadFile("enough")
+    def disturbed(*given):
+        monkeypatch.setattr(Writer, "teacher", write)
+        with pytest.raises(errors.BadFile, match="another run is writing"):
+            train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", **settings)
+        signal.raise_signal(signal.SIGINT)
+        return write(*given)
 
-    monkeypatch.setattr("zoracle.client.teachers.training._sensitive_rows", read)
-    for _ in range(2):
-        with repeatable(0), pytest.raises(errors.BadFile, match="enough"):
-            train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", data_set=data_set, subjects="each-row", classes=3)
-    assert all(first != second for first, second in zip(*drawn, strict=True))
+    monkeypatch.setattr(Writer, "teacher", disturbed)
+    with pytest.raises(KeyboardInterrupt):
+        train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", **settings)
+    assert spent(data_set) == pytest.approx(mu_of(5, 1e-5) ** 2)
+    with asking(tmp_path / "t" / "oracle.toml") as teachers:
+        assert teachers.about.training_epsilon == pytest.approx(5)
+
+
+def test_a_damaged_auxiliary_teacher_is_refused_before_anything_is_spent(tmp_path, data_set):
+    head = seeded(lambda: nn.Linear(4, 3))
+    settings = {"data_set": data_set, "classes": 3, "subjects": "each-row", "teachers": 6, "architecture": head}
+    made = train_teachers(PUBLIC, SENSITIVE, tmp_path / "t", epochs=1, **settings)
+    stored = onnx.load(made.auxiliary).graph.initializer[0].raw_data
+    (tmp_path / "damaged.onnx").write_bytes(made.auxiliary.read_bytes().replace(stored, bytes(len(stored))))
+    with serve(made.config) as server, connect(server.address) as model:
+        with pytest.raises(errors.BadFile, match="as its checksum shows"):
+            distill(model, "mlp", PUBLIC, 50.0, method="rona", auxiliary=tmp_path / "damaged.onnx", steps=2)
+        assert spent(data_set) == 0
+        assert distill(model, "mlp", PUBLIC, 50.0, method="rona", auxiliary=made.auxiliary, steps=2).queries

@@ -52,6 +52,10 @@ class ArrayRows(Rows):
     def __len__(self) -> int:
         return self._rows
 
+    def stored(self, indices: Array) -> list[Array]:
+        """Give these rows of each input, before any conversion."""
+        return [values[indices] for values in self._inputs.values()]
+
     def _read(self, indices: Array) -> Batch:
         where = among(self._where, indices)
         inputs = {name: fit(self._inputs[name][indices], where) for name, fit in self._fits.items()}

@@ -106,7 +106,7 @@ def from_dataset(dataset: Any, model: Description, options: DataOptions) -> Rows
     source = f"the {type(dataset).__name__}"
     if type(dataset) is torch_data.TensorDataset:
         return from_arrays(dataset.tensors, model, options)
-    if _has_random_access(dataset):
+    if has_random_access(dataset):
         return DatasetRows(dataset, model, options, source)
     with repeatable(0):
         items = iter(dataset)
@@ -118,19 +118,19 @@ def from_loader(loader: torch_data.DataLoader[Any], model: Description, options:
     """The rows that a loader yields. Its batch size and its shuffling are left to whoever takes them."""
     source, plain = "the DataLoader", loader.collate_fn is torch_data.default_collate
     # Workers may shard a stream, or open what the data set reads, and then only they can read it.
-    needs_workers = loader.num_workers > 0 and (loader.worker_init_fn or not _has_random_access(loader.dataset))
+    needs_workers = loader.num_workers > 0 and (loader.worker_init_fn or not has_random_access(loader.dataset))
     if loader.batch_sampler is not None and not needs_workers:
         with repeatable(0):
-            subset = _subset(loader.batch_sampler, loader.dataset) if _has_random_access(loader.dataset) else None
+            subset = _subset(loader.batch_sampler, loader.dataset) if has_random_access(loader.dataset) else None
         if plain and subset is None:
             return from_dataset(loader.dataset, model, options)
-        if _has_random_access(loader.dataset):
+        if has_random_access(loader.dataset):
             return DatasetRows(loader.dataset, model, options, source, subset, None if plain else loader.collate_fn)
     with repeatable(0):
         return spooled(loader, model, options, source, collated=True)
 
 
-def _has_random_access(dataset: Any) -> bool:
+def has_random_access(dataset: Any) -> bool:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     return indexed and not isinstance(dataset, torch_data.IterableDataset)
 

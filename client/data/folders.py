@@ -69,6 +69,11 @@ class FolderRows(Rows):
     def __len__(self) -> int:
         return len(self._files)
 
+    @property
+    def files(self) -> Sequence[str]:
+        """The path of each row's image."""
+        return self._files
+
     def _where(self, row: int) -> str:
         return self._files[row]
 

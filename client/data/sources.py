@@ -45,13 +45,18 @@ def as_rows(data: Data, description: Description, options: DataOptions | None = 
             return parts[0] if len(parts) == 1 else Joined(parts)
     if isinstance(data, DataLoader):
         return from_loader(data, description, options)
-    if isinstance(data, list) and all(isinstance(item, tuple | Mapping) or is_picture(item) for item in data):
-        return from_dataset(data, description, options)
-    if isinstance(data, list | tuple | Mapping) or hasattr(data, "__array__"):
+    if holds_arrays(data):
         return from_arrays(data, description, options)
     if isinstance(data, Dataset | Iterable) or hasattr(data, "__getitem__"):
         return from_dataset(data, description, options)
     raise InvalidArgument(f"the data is a {type(data).__name__}; give (x, y), a Dataset, a DataLoader or a path")
+
+
+def holds_arrays(data: object) -> bool:
+    """Whether the data is whole inputs and targets, and not a list of items."""
+    if isinstance(data, list) and all(isinstance(item, tuple | Mapping) or is_picture(item) for item in data):
+        return False
+    return isinstance(data, list | tuple | Mapping) or hasattr(data, "__array__")
 
 
 def labelled_rows(data: Data, model: Description, options: DataOptions | None = None) -> Rows:

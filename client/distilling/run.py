@@ -11,6 +11,7 @@ from torch import nn
 
 from ...core.autocast import without_autocast
 from ...core.devices import chosen_device, seeded
+from ...core.manifest import require_intact
 from ...core.privacy import cost_of, epsilon_of_cost, limit_of
 from ...core.progress import Reporter, Watcher
 from ...core.storage import PathLike
@@ -110,6 +111,8 @@ def distill(
         student = built_in(student, public.x, images, classes) if isinstance(student, str) else student
         require_classifier(student, public.x, classes, "student")
         helper = None if auxiliary is None else OnnxFile(auxiliary)
+        if auxiliary is not None:
+            require_intact(auxiliary)
         with Answers(teachers, path, identities, planned, report) as bought:
             public, pool = pools[bought.identity]
             steps = steps or min(max(_EPOCHS * (len(public) + len(pool)) // 2 // 64, _FEWEST_STEPS), _MOST_STEPS)

@@ -11,6 +11,7 @@ from ...core.description import FREE, Description, Input
 from ...protos.errors import InvalidArgument, TooLarge, WrongDtype, WrongLabel, WrongShape
 from ..data import Data, DataOptions, Rows, as_rows
 from ..data.rows import digest, require_alike
+from ..data.sources import Location
 from ..data.targets import listed_classes
 from ..data.views import require_same_names
 
@@ -48,7 +49,11 @@ def classifier(spec: Input, classes: int) -> Description:
 
 def classified_rows(data: Data, spec: Input, class_names: Sequence[str], options: DataOptions) -> Rows:
     """Rows whose labels follow a fixed list, whichever of its classes they hold."""
-    return as_rows(data, classifier(spec, len(class_names)), replace(options, classes=",".join(class_names)))
+    return as_rows(data, classifier(spec, len(class_names)), with_classes(options, class_names))
+
+
+def with_classes(options: DataOptions, class_names: Sequence[str]) -> DataOptions:
+    return replace(options, classes=",".join(class_names))
 
 
 def read_public(data: Data, spec: Input, class_names: Sequence[str], options: DataOptions) -> Public:
@@ -112,9 +117,15 @@ def input_of(data: Data, class_names: Sequence[str], options: DataOptions) -> In
     return Input("x", "float32", (1, *x.shape[2:]) if grey else tuple(x.shape[1:]))
 
 
+def paths_of(data: Data) -> list[Location]:
+    """Give the files and folders that the data consists of, or none if it is in memory."""
+    parts = data if isinstance(data, list | tuple) else [data]
+    paths = [part for part in parts if isinstance(part, str | os.PathLike)]
+    return paths if len(paths) == len(parts) else []
+
+
 def _parts(data: Data) -> Sequence[Data]:
-    several = isinstance(data, list | tuple) and data and all(isinstance(part, str | os.PathLike) for part in data)
-    return data if several else [data]  # type: ignore[return-value]
+    return paths_of(data) or [data]
 
 
 def _numbered_or_named(data: Data, spec: Input, names: Sequence[str], options: DataOptions) -> Rows:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ...core.devices import chosen_device, seeded
 from ...protos.errors import InvalidArgument
+from ..data.rows import repeatable
 from ..local.fitting import fit
 from ..local.images import Images
 
@@ -45,7 +46,7 @@ def taught(
     if isinstance(head, Ridge):
         _solve(head, x, y)
     else:
-        with seeded(seed, chosen_device("auto")):
+        with repeatable(seed), seeded(seed, chosen_device("auto")):
             fit(head, x, y, epochs * max(-(-len(x) // _ROWS), _FEWEST_STEPS), rate=rate, rows=_ROWS, images=images)
     return head
 

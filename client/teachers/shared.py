@@ -1,18 +1,23 @@
 """All that teachers share. It is made here, from public rows alone."""
 
+import contextlib
 import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from ...core.description import Input
-from ..data import Rows
+from ...core.trial import agree
+from ...protos.errors import InvalidArgument
 from ..local.embedding import embedding
 from ..local.fitting import outputs, require_classifier
 from ..local.images import Images
 from ..local.public import Public
 from .heads import built_in_head, taught
+
+Features = Callable[[torch.Tensor], torch.Tensor]
 
 BATCH_ROWS = 1024
 
@@ -24,11 +29,26 @@ class Shared:
     features: torch.Tensor
     images: Images | None  # if the head itself sees them
 
-    def of(self, rows: Rows, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The head's inputs and the labels. Rows are batched only together, as rounding may depend on a batch."""
-        batches = ((inputs["x"], y) for inputs, y in map(rows.take, indices.split(BATCH_ROWS)))
-        xs, ys = zip(*((outputs(self.trunk, x) if self.trunk else x, y) for x, y in batches), strict=True)
-        return torch.cat(xs), torch.cat(ys)
+    def features_of(self, x: torch.Tensor) -> torch.Tensor:
+        """Give the head's inputs for a batch of rows."""
+        return outputs(self.trunk, x) if self.trunk else x
+
+
+@contextlib.contextmanager
+def stateless(trunk: nn.Module | None, public: torch.Tensor) -> Iterator[None]:
+    """Refuse a trunk that has changed by the end of the block: it would carry one subject's rows to the next."""
+    if trunk is None:
+        yield
+        return
+    before = outputs(trunk, public.clone())
+    buffers = [buffer.clone() for buffer in trunk.buffers()]
+    yield
+    kept = all(agree(now, then, 0) for now, then in zip(trunk.buffers(), buffers, strict=True))
+    if not kept or not agree(outputs(trunk, public.clone()), before, 1e-6):
+        raise InvalidArgument(
+            "the trunk keeps state or draws random numbers in evaluation mode, so a row's features depend on the rows "
+            "before it; give a trunk that is a fixed function"
+        )
 
 
 def shared_by_all(

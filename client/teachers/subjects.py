@@ -1,142 +1,115 @@
-"""Whose each sensitive row is, and which teacher learns from it."""
+"""When two ids name the same subject, and which teacher learns from that subject."""
 
+import datetime
 import hmac
-import os
 import re
 import unicodedata
-import zipfile
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypeAlias
+import uuid
+from collections.abc import Iterable
+from decimal import Decimal
+from numbers import Integral
+from pathlib import PurePath
 
 import numpy as np
 import torch
 
-from ...protos.errors import BadFile, InvalidArgument
-from ..data import Data, DataOptions, Rows
-from ..data.options import option, some
-from ..data.rows import digest
-from ..data.sheet import open_sheet
+from ...protos.errors import InvalidArgument
+from ..data.rows import Where
 
-Subjects: TypeAlias = Sequence[Any] | np.ndarray | torch.Tensor | str | os.PathLike[str]
-
-# The owner's word that each row is a different person.
-EACH_ROW = "each-row"
-# Before a regular expression that finds the id in the name of each image's file.
-IN_NAME = "name:"
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?", "-")
-_WHOLE = re.compile(r"\+?0*(\d+)(\.0*)?")
-_ROWS_AT_ONCE = 256
+# What programs and people write where they have no id: as it stands, and then in its canonical form.
+_MISSING_CODE = re.compile(r"-(1|9+)([.,]0*)?|0+([-/ ]0+)+|#.+[!?]|\\n")
+_MISSING_WORD = re.compile(
+    "|na|nan|nat|inf|nil|null|none|noid|blank|empty|missing|undefined|unk|unknown|unspecified|unassigned|tbd|anonymous"
+    "|redacted|notavailable|notapplicable|notknown|x{3,}"
+)
+_DECIMAL = re.compile(r"([+-]?\d+)[.,](\d*)")
+# The exponent needs a sign or a point before it, since 12e34 is more likely hexadecimal.
+_SCIENTIFIC = re.compile(r"[+-]?\d([.,]\d+e[+-]?|e[+-])\d{1,3}")
+_DECIMALS_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]000")
+_LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
+_SEPARATORS = re.compile(r"[\W_]+")
+# Unicode gives these letters no form without their accent.
+_PLAIN_LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
+_EXACT_IN_A_FLOAT = 1 << 53
+_ROUNDED = "which may have been rounded; store ids as text or as integers, with all their digits"
 
 
 def shard_of(subject: object, key: bytes, teachers: int) -> int:
-    """HMAC-SHA256(key, id) mod K. It depends on no other subject, so removing one moves nobody else."""
-    return int.from_bytes(hmac.digest(key, canonical(subject).encode(errors="replace"), "sha256")) % teachers
+    """Give HMAC-SHA256(key, id) mod K. It depends on no other subject, so removing one moves nobody else."""
+    (one,) = canonical_ids([subject], lambda _: "the subject")
+    return shard_of_canonical(one, key, teachers)
 
 
-def canonical(subject: object) -> str:
-    """One spelling for ids that may be one person's, such as 007, 7 and 7.0. To merge two subjects is always safe."""
-    text = subject.decode(errors="replace") if isinstance(subject, bytes) else str(subject)
-    text = unicodedata.normalize("NFKC", text).strip().casefold()
-    return match[1] if (match := _WHOLE.fullmatch(text)) else text
+def shard_of_canonical(subject: str, key: bytes, teachers: int) -> int:
+    return int.from_bytes(hmac.digest(key, subject.encode(), "sha256")) % teachers
 
 
-def subject_ids(subjects: Subjects, sensitive: Data, rows: Rows, options: DataOptions) -> list[str]:
-    """From ids, a file of them, a column or an array in the sensitive files, the images' names, or EACH_ROW."""
-    if isinstance(subjects, str) and subjects == EACH_ROW:
-        return [*_contents(rows)]
-    sources = list(sensitive) if isinstance(sensitive, list | tuple) else [sensitive]
-    paths = [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
-    folders = [path for path in paths if path.is_dir()]
-    if isinstance(subjects, str) and subjects.startswith(IN_NAME):
-        found: Any = _in_names(subjects.removeprefix(IN_NAME), folders, options)
-    elif folders:
-        # Ids in another order than the files' would go unnoticed, and protect nobody.
-        raise InvalidArgument(f"a folder's images have no order to give ids in; use '{IN_NAME}REGEX' or '{EACH_ROW}'")
-    elif isinstance(subjects, str | os.PathLike):
-        found = _read(Path(subjects)) if _is_file(subjects) else _column(str(subjects), paths, options)
-    else:
-        found = np.asarray(subjects).tolist()
-    if not isinstance(found, list) or len(found) != len(rows) or any(isinstance(one, list) for one in found):
-        count = len(found) if isinstance(found, list) else 1
-        raise InvalidArgument(f"there are {count:,} subject ids for {len(rows):,} sensitive rows; give one for each")
-    ids = [*map(canonical, found)]
-    if (row := next((row for row, one in enumerate(ids) if one in _MISSING), None)) is not None:
-        raise InvalidArgument(f"sensitive row {row} has no subject id; fill it in, or remove the row")
-    return ids
+def canonical_ids(subjects: Iterable[object], where: Where) -> list[str]:
+    """Reduce each id to its letters and digits, without case, accents or leading zeros.
 
-
-def without_ids(subjects: Subjects, options: DataOptions) -> DataOptions:
-    """Options under which a table's column of subject ids is neither a feature nor the label."""
-    named = [subjects] if isinstance(subjects, str) and not _is_file(subjects) else []
-    return replace(options, ignore=",".join(filter(None, [options.ignore, *named])) or None)
-
-
-def _is_file(subjects: str | os.PathLike[str]) -> bool:
-    return not isinstance(subjects, str) or Path(subjects).suffix.lower() in (".npy", ".txt")
-
-
-def _contents(rows: Rows) -> Iterable[str]:
-    """A row's place would shift when an earlier one is removed, so its id is its content."""
-    for indices in torch.arange(len(rows)).split(_ROWS_AT_ONCE):
-        yield from map(digest, next(iter(rows.take(indices).inputs.values())).numpy().reshape(len(indices), -1))
-
-
-def _read(path: Path) -> Any:
-    try:
-        if path.suffix.lower() == ".npy":
-            return np.load(path, allow_pickle=False).tolist()
-        return path.read_text("utf-8-sig").rstrip().splitlines()
-    except (OSError, ValueError, EOFError) as error:
-        raise BadFile(f"cannot read subject ids from {path}: {error}") from None
-
-
-def _in_names(pattern: str, folders: Sequence[Path], options: DataOptions) -> list[str]:
-    """What the pattern's first group, or else the whole of it, matches in each file's name."""
-    from ..data.folders import listing
-
-    try:
-        expression = re.compile(pattern)
-    except re.error as error:
-        raise InvalidArgument(f"subjects: {pattern!r} is not a regular expression: {error}") from None
+    To merge two subjects is safe, and to split one is not. Each id is reduced without a look at the others, which
+    leaves pairs such as 2020-007 and 2020-7: the first must equal 2020007. Such a pair is refused.
+    """
     ids = []
-    for file in (file for folder in folders for file in listing(folder.absolute(), options)[0]):
-        if not (match := expression.search(Path(file).name)):
-            raise InvalidArgument(f"the name of {file} holds no subject id that matches {pattern!r}")
-        ids.append(match[min(1, expression.groups)])
+    by_parts: dict[str, tuple[str, str]] = {}
+    for row, subject in enumerate(subjects):
+        text = _spelling(subject, where(row))
+        one = _LEADING_ZEROS.sub("", _SEPARATORS.sub("", text))
+        if _MISSING_CODE.fullmatch(text) or _MISSING_WORD.fullmatch(one):
+            raise InvalidArgument(f"{where(row)} has no subject id, only {text!r}; fill it in, or remove the row")
+        earlier, spelling = by_parts.setdefault(_unpadded_parts(text), (one, text))
+        if earlier != one:
+            raise InvalidArgument(
+                f"{where(row)} has the subject id {text!r}, and an earlier row has {spelling!r}; if they are one "
+                "person, spell them alike, and otherwise make them differ in more than zeros"
+            )
+        ids.append(one)
     return ids
 
 
-def _column(name: str, paths: Sequence[Path], options: DataOptions) -> list[Any]:
-    if not paths or any(path.suffix.lower() not in (".npz", ".csv", ".tsv", ".txt") for path in paths):
+def _spelling(subject: object, place: str) -> str:
+    """Write an id in lower case, without accents or invisible characters, and a whole number as an integer."""
+    text = _text(subject, place).strip()
+    if not text.isascii():
+        letters = unicodedata.normalize("NFKD", text).casefold().translate(_PLAIN_LETTERS)
+        visible = (letter for letter in letters if unicodedata.category(letter)[0] not in "MC")
+        text = "".join(str(unicodedata.decimal(letter, letter)) for letter in visible).strip()
+    text = text.lower()
+    if _DECIMALS_OR_THOUSANDS.fullmatch(text):
         raise InvalidArgument(
-            f"subjects is {name!r}, but only tables and .npz files have named columns; give a .npy or .txt file "
-            f"with an id for each row, or '{EACH_ROW}' if each row is a different person"
+            f"{place} has the subject id {text!r}, whose mark may set off decimals or thousands; write it without one"
         )
-    found: list[Any] = []
-    for path in paths:
-        try:
-            found += _array(path, name) if path.suffix.lower() == ".npz" else _cells(path, name, options)
-        except (OSError, zipfile.BadZipFile) as error:
-            raise BadFile(f"cannot read subject ids from {path}: {error}") from None
-    return found
+    if _SCIENTIFIC.fullmatch(text):
+        number = Decimal(text.replace(",", "."))
+        if int(number.as_tuple().exponent) > 0 or abs(number) >= _EXACT_IN_A_FLOAT:
+            raise InvalidArgument(f"{place} has the subject id {text!r}, {_ROUNDED}")
+        text = f"{number:f}"
+    if (match := _DECIMAL.fullmatch(text)) and not match[2].strip("0"):
+        if abs(Decimal(match[1])) >= _EXACT_IN_A_FLOAT:
+            raise InvalidArgument(f"{place} has the subject id {text!r}, {_ROUNDED}")
+        return match[1]
+    return text
 
 
-def _array(path: Path, name: str) -> list[Any]:
-    with np.load(path, allow_pickle=False) as archive:
-        if name not in archive:
-            raise InvalidArgument(f"{path} has no array {name!r} of subject ids; it has {some(list(archive))}")
-        try:
-            return list(np.atleast_1d(archive[name]).tolist())
-        except ValueError:
-            raise BadFile(f"{path}: {name} holds pickled objects, which are never loaded; save it as str") from None
+def _text(subject: object, place: str) -> str:
+    if isinstance(subject, torch.Tensor):
+        subject = subject.numpy(force=True)
+    if isinstance(subject, np.ndarray) and not subject.ndim:
+        subject = subject[()]
+    if isinstance(subject, bytes):
+        return subject.decode(errors="backslashreplace")
+    if isinstance(subject, float | np.floating):
+        if np.isfinite(subject) and np.spacing(np.abs(subject)) > 1:
+            raise InvalidArgument(f"{place} has the subject id {subject}, {_ROUNDED}")
+        return np.format_float_positional(subject, trim="-")
+    # The text of another object may hold its address, which differs for each of a subject's rows.
+    known = isinstance(subject, str | Integral | Decimal | uuid.UUID | PurePath | datetime.date | np.datetime64)
+    if not known and str(subject) not in ("None", "<NA>", "--"):
+        raise InvalidArgument(f"{place} has a {type(subject).__name__} for a subject id; give one text or number")
+    return str(subject)
 
 
-def _cells(path: Path, name: str, options: DataOptions) -> list[str]:
-    with open_sheet(path, options) as sheet:
-        titles = [title.casefold() for title in sheet.names or ()]
-        if titles.count(name.strip().casefold()) != 1:
-            has = some(sheet.names) if sheet.names else f"no header; see {option('header')}"
-            raise InvalidArgument(f"{path} needs one column {name!r} of subject ids; it has {has}")
-        return [record.cells[titles.index(name.strip().casefold())] for record in sheet.body]
+def _unpadded_parts(text: str) -> str:
+    """Drop the zeros that pad any part of an id, or that end its decimals."""
+    text = text.rstrip("0") if _DECIMAL.fullmatch(text) else text
+    return _SEPARATORS.sub("-", _LEADING_ZEROS.sub("", text))

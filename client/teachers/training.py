@@ -1,6 +1,6 @@
 """From public and sensitive data to a folder that an oracle can serve."""
 
-import secrets
+import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...core.autocast import without_autocast
+from ...core.checkpoint import uninterrupted
 from ...core.description import Input
 from ...core.devices import chosen_device, seeded
 from ...core.manifest import AUXILIARY, MOST_TEACHERS, DataSet, teachers_folder
@@ -18,19 +19,22 @@ from ...core.progress import Reporter, Watcher
 from ...core.storage import PathLike
 from ...protos.codec import DTYPES
 from ...protos.errors import InvalidArgument
-from ..data import Data, DataOptions, Rows
+from ..data import Data, DataOptions
 from ..data.rows import repeatable
 from ..data.views import require_same_names
 from ..local.fitting import outputs
 from ..local.networks import Tapped
-from ..local.public import Public, classified_rows, input_of, names_of, read_public
+from ..local.public import input_of, names_of, read_public
 from . import dp_sgd
 from .heads import Ridge, built_in_head, taught
-from .shared import BATCH_ROWS, shared_by_all
-from .subjects import EACH_ROW, Subjects, shard_of, subject_ids, without_ids
+from .overlap import Overlap, require_other_files
+from .sensitive import Subjects, read_sensitive, without_ids
+from .shared import BATCH_ROWS, Features, shared_by_all, stateless
+from .subjects import shard_of_canonical
 from .writing import Writer
 
 _THIN_SHARD = 3  # rows for each class
+_TRIAL_ROWS = 16  # public ones, to try a trunk on
 
 
 @dataclass(frozen=True)
@@ -92,16 +96,16 @@ def train_teachers(
     if hint:
         Tapped(head, hint)
     options = without_ids(subjects, replace(options or DataOptions(), classes=None))
-    # Reading rows may draw random numbers. From a known seed, one subject's draws would shift everybody else's.
-    with teachers_folder(out, data_set, force) as folder, repeatable(secrets.randbits(63)):
+    require_other_files(public, sensitive)
+    with teachers_folder(out, data_set, force) as folder, contextlib.ExitStack() as stack:
         tell("reading")
         with repeatable(seed):
             spec = Input("x", input_dtype, tuple(input_shape)) if input_shape else input_of(public, names, options)
             known = read_public(public, spec, names, options)
-        rows = _sensitive_rows(sensitive, spec, names, known, options)
-        ids = subject_ids(subjects, sensitive, rows, options)
-        if training_mu and len(set(ids)) < len(ids) and not (isinstance(subjects, str) and subjects == EACH_ROW):
-            raise InvalidArgument("DP-SGD protects rows, and a subject here has several; train an ensemble instead")
+        given = read_sensitive(sensitive, subjects, spec, names, options)
+        rows, ids = given.rows, given.ids
+        require_same_names("features", [("the public data", known.feature_names), (rows.source, rows.feature_names)])
+        overlap = Overlap(known.x, len(rows))
 
         tell("fitting on public data")
         # A built-in head may move far from the auxiliary teacher: the votes average out what each overfits.
@@ -112,28 +116,42 @@ def train_teachers(
         writer = Writer(folder, shared.trunk, shared.auxiliary, hint, known.x[:2], shared.features)
         writer.require_exported(shared.auxiliary)
 
+        def examples(indices: torch.Tensor, features_of: Features) -> tuple[torch.Tensor, torch.Tensor]:
+            xs, ys = [], []
+            for batch in indices.split(BATCH_ROWS):
+                inputs, y = rows.take(batch)
+                assert y is not None
+                overlap.add(batch, inputs[spec.name])
+                xs.append(features_of(inputs[spec.name]))
+                ys.append(y)
+            return torch.cat(xs), torch.cat(ys)
+
         def sharded() -> Iterator[nn.Module]:
-            places = torch.tensor([shard_of(subject, data_set.shard_key, count) for subject in ids])
+            places = torch.tensor([shard_of_canonical(subject, data_set.shard_key, count) for subject in ids])
             shards = places.argsort(stable=True).split(places.bincount(minlength=count).tolist())
-            for number, indices in enumerate(shards):
-                tell("training teachers", number, count)
-                if len(indices):
-                    x, y = shared.of(rows, indices)
+            with stateless(shared.trunk, known.x[:_TRIAL_ROWS]):
+                for number, indices in enumerate(shards):
+                    tell("training teachers", number, count)
+                    if not len(indices):
+                        yield shared.auxiliary
+                        continue
+                    x, y = examples(indices, shared.features_of)
                     yield taught(shared.auxiliary, x, y, epochs or 10, rate or own_rate, shared.images, seed + number)
-                else:
-                    yield shared.auxiliary
+            overlap.require_none()
 
         def by_dp_sgd() -> Iterator[nn.Module]:
-            dp_sgd.require_trainable(shared.auxiliary, shared.features)
-            dp_sgd.require_rows_apart(shared.trunk, known.x)
-            # Every batch is whole, so that the trunk rounds a row alike however many there are.
-            padded = torch.arange(-(-len(rows) // BATCH_ROWS) * BATCH_ROWS).clamp(max=len(rows) - 1)
-            (x, y), steps = (part[: len(rows)] for part in shared.of(rows, padded)), epochs or 40
             data_set.require_room(training_mu)
+            dp_sgd.require_trainable(shared.auxiliary, shared.features)
+            with stateless(shared.trunk, known.x[:_TRIAL_ROWS]):
+                x, y = examples(torch.arange(len(rows)), dp_sgd.row_by_row(shared.trunk, known.x[:_TRIAL_ROWS]))
+            overlap.require_none()
+            shares = torch.ones(len(rows)) if given.each_row else dp_sgd.row_shares(ids)
+            steps = epochs or 40
             step_size = rate or (0.15 if isinstance(shared.auxiliary, Ridge) else 3 * first_rate)
             teacher = dp_sgd.trained_privately(
-                shared.auxiliary, x, y, training_mu, steps, step_size, lambda done: tell("DP-SGD", done, steps)
+                shared.auxiliary, x, y, shares, training_mu, steps, step_size, lambda done: tell("DP-SGD", done, steps)
             )
+            stack.enter_context(uninterrupted())  # what is paid for is published
             data_set.charge_training(training_mu, folder.version)
             yield teacher
 
@@ -150,7 +168,12 @@ def train_teachers(
     notes = [] if training_mu else [too_few_teachers(count, len(names), whole, data_set.delta)]
     if len(rows) < _THIN_SHARD * len(names) * count:
         notes.append(f"a teacher has {len(rows) / count:.1f} rows on average, which may be too few to learn from")
-    facts = len(rows), len(set(ids)), time.monotonic() - began, tuple(filter(None, notes))
+    facts = (
+        len(rows),
+        len(rows) if given.each_row else len(set(ids)),
+        time.monotonic() - began,
+        tuple(filter(None, notes)),
+    )
     return TrainedTeachers(config, folder.path / AUXILIARY, count, suggested, dp_sgd_epsilon, *facts)
 
 
@@ -162,12 +185,3 @@ def _count(teachers: int | None, epsilon: float | None, suggested: int, epochs: 
     if teachers is not None and not 1 <= teachers <= MOST_TEACHERS:
         raise InvalidArgument(f"teachers is {teachers:,}; it must lie from 1 to {MOST_TEACHERS:,}")
     return 1 if epsilon else teachers or suggested
-
-
-def _sensitive_rows(data: Data, spec: Input, names: Sequence[str], public: Public, options: DataOptions) -> Rows:
-    rows = classified_rows(data, spec, names, options)
-    labels = rows.take(torch.arange(1)).targets
-    if labels is None or labels.ndim != 1:
-        raise InvalidArgument(f"{rows.source}: every sensitive row needs one label")
-    require_same_names("features", [("the public data", public.feature_names), (rows.source, rows.feature_names)])
-    return rows

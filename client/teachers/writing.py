@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ...core.export import to_onnx
-from ...core.manifest import AUXILIARY, File, Folder
+from ...core.manifest import AUXILIARY, File, Folder, with_checksum
 from ...core.storage import replacing
 from ...protos.errors import BadModel
 from ..local.networks import Tapped
@@ -58,7 +58,7 @@ class Writer:
     def auxiliary(self) -> None:
         """Trunk and head in one public file, for clients."""
         with replacing(self._folder.path / AUXILIARY) as partial:
-            partial.write_bytes(self._whole.SerializeToString())
+            partial.write_bytes(with_checksum(self._whole.SerializeToString()))
 
 
 def _named(model: "ir.Model", source: str, results: list[str]) -> "ir.Model":

@@ -1,15 +1,17 @@
 """The `zoracle` command."""
 
 import copy
+import io
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
 from typer.models import CommandInfo
 
-from . import demo, failures
+from . import demo, failures, output
 from .bench import budgets, data, defense, scratch, service, speed
 from .bench import privacy as privacy_benchmarks
 from .caller import calling, defending, distilling
@@ -113,5 +115,8 @@ def main() -> None:
         with command.make_context(" ".join(path), words) as context:
             command.invoke(context)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr has it, so that no name can lose a paid result
+    warnings.formatwarning = lambda message, *_, **__: output.printable(f"warning: {message}\n")
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     sys.exit(failures.status_of(run))

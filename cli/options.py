@@ -50,7 +50,7 @@ Group = Mapping[str, tuple[Any, str]]
 DATA: Group = {
     "label": (str, "The column, array or key that holds the targets."),
     "features": (str, "The columns, arrays or keys that feed the model, in its order."),
-    "ignore": (str, "Columns, arrays or keys to pass over."),
+    "ignore": (str, "Columns, arrays, keys or subfolders to pass over."),
     "classes": (str, "Class names in the model's order: a list, a file with one a line, or 'sorted'."),
     "scale": (float, "What to divide values by: 255 for pixels, 1 to keep them."),
     "layout": (str, "The axes of the data's images: chw, hwc or hw."),

@@ -38,7 +38,7 @@ def result(fields: Mapping[str, Any], as_json: bool, text: str | None = None) ->
         # JSON has no NaN or infinity.
         write(json.dumps(json.loads(json.dumps(fields, default=str), parse_constant=lambda _: None)) + "\n")
     else:
-        write(printable(table(fields) if text is None else text) + "\n")
+        write(printable(table(spaced(fields)) if text is None else text) + "\n")
 
 
 def write(text: str | bytes) -> None:
@@ -50,9 +50,14 @@ def write(text: str | bytes) -> None:
         raise
 
 
-def table(fields: Mapping[str, Any]) -> str:
-    width = max(map(len, fields))
-    return "\n".join(f"{name.replace('_', ' '):{width}}  {_shown(value)}" for name, value in fields.items())
+def table(lines: Mapping[str, Any]) -> str:
+    width = max(map(len, lines))
+    return "\n".join(f"{name:{width}}  {_shown(value)}" for name, value in lines.items())
+
+
+def spaced(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the names of JSON fields into words. It is not for names that a user chose."""
+    return {name.replace("_", " "): value for name, value in fields.items()}
 
 
 def columns(rows: Sequence[Sequence[Any]]) -> str:

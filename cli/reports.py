@@ -39,7 +39,7 @@ def description_text(model: "Description", **more: Any) -> str:
     }
     listed = [f"  {tensor.name} {list(tensor.shape)}" for tensor in tensors[:_LISTED]]
     rest = [f"  and {len(tensors) - _LISTED} more, which --json lists"] if len(tensors) > _LISTED else []
-    return "\n".join([output.table(lines), *listed, *rest])
+    return "\n".join([output.table(output.spaced(lines)), *listed, *rest])
 
 
 def described(model: "RemoteModel") -> tuple[dict[str, Any], str]:
@@ -81,7 +81,7 @@ def private_text(about: "PrivateDescription", budget: "PrivateBudget", notes: tu
         "epsilon_spent": budget.epsilon_spent,
         "epsilon_remaining": budget.epsilon_remaining,
     }
-    return "\n".join([output.table(lines | more), *(f"note: {note}" for note in notes)])
+    return "\n".join([output.table(output.spaced(lines | more)), *(f"note: {note}" for note in notes)])
 
 
 def _inputs(model: "Description") -> str:

@@ -139,8 +139,8 @@ class RemoteModel:
         return self.backend.weights()
 
     def using(self, plugin: Plugin | PathLike) -> Self:
-        """The model with a plugin, in place of any that this view has."""
-        plugin = plugin if isinstance(plugin, Plugin) else Plugin.load(plugin)
+        """The model with a plugin, in place of any that this view has. Later changes to its tensors have no effect."""
+        plugin = replace(plugin, offset=_copied(plugin.offset)) if isinstance(plugin, Plugin) else Plugin.load(plugin)
         plugin.require_version(self.description.version)
         offset = checked_offset(Offset(plugin.offset), self.description)
         return replace(self, plugin=plugin, offset=offset, fronts=tuple((f.input, f) for f in plugin.front_ends))
@@ -148,7 +148,7 @@ class RemoteModel:
     def at(self, offset: Mapping[str, torch.Tensor] | Offset) -> Self:
         """The model with more added to its tunable tensors; or, given an `Offset`, with exactly that."""
         if not isinstance(offset, Offset):
-            more = checked_offset(Offset({n: x.detach().cpu().clone() for n, x in offset.items()}), self.description)
+            more = checked_offset(Offset(_copied(offset)), self.description)
             offset = Offset(summed(self.offset.dense, more.dense), self.offset.steps, self.offset.sizes)
         return replace(self, offset=offset)
 
@@ -225,6 +225,10 @@ class BatchLoss:
     ) -> tuple[float, torch.Tensor]:
         answer = self.model.at(parameters).ask(replace(self.query, probes=probes, mu=mu, central=central))
         return float(_present(answer.losses).mean()), answer.across()[:, 0]
+
+
+def _copied(offset: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: x.detach().to("cpu", copy=True) for name, x in offset.items()}
 
 
 def _present(tensor: torch.Tensor | None) -> torch.Tensor:

@@ -21,7 +21,7 @@ from .storage import PathLike
 
 Kind = Literal["checkpoint", "tally", "predictions", "scores", "answers"]
 # A run's checkpoint and a tally have held a journal since their versions 2.
-FORMAT_VERSIONS: dict[Kind, int] = {"checkpoint": 2, "tally": 2, "predictions": 1, "scores": 1, "answers": 1}
+FORMAT_VERSIONS: dict[Kind, int] = {"checkpoint": 2, "tally": 2, "predictions": 2, "scores": 2, "answers": 2}
 _SAVE_SECONDS = 30
 
 

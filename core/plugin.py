@@ -11,7 +11,7 @@ from . import storage
 from .front_end import FrontEnd
 from .storage import PathLike
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)

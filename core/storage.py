@@ -1,4 +1,4 @@
-"""Versioned files of tensors and JSON, in safetensors, written so that a crash leaves the old file whole."""
+"""Files of tensors and JSON, in safetensors, with a version and a checksum. A crash leaves the old file whole."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import secrets
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 _LOCK_POLL_SECONDS = 0.2
+# Every kind of file has had a checksum since this version of its format.
+_CHECKSUM_VERSION = 2
 
 
 @contextlib.contextmanager
@@ -127,6 +130,7 @@ def write(
     copies = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
+    metadata["checksum"] = _checksum(metadata, copies)
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(copies, metadata))
 
@@ -144,7 +148,11 @@ def read(path: PathLike, kind: str, newest: int) -> tuple[dict[str, torch.Tensor
                 raise BadFile(f"{path} is a {instead}, not a zoracle {kind}")
             if int(metadata["version"]) > newest:
                 raise BadFile(f"{path} has {kind} format {metadata['version']}; upgrade zoracle to read it")
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, json.loads(metadata["fields"])  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        checked = "checksum" in metadata or int(metadata["version"]) >= _CHECKSUM_VERSION
+        if checked and metadata.get("checksum") != _checksum(metadata, tensors):
+            raise BadFile(f"cannot read {path}: it is damaged, as its checksum shows; restore it from a copy")
+        return tensors, json.loads(metadata["fields"])
     except BadFile:
         raise
     except OSError as error:
@@ -152,6 +160,18 @@ def read(path: PathLike, kind: str, newest: int) -> tuple[dict[str, torch.Tensor
         raise BadFile(f"cannot read {path}: {cause}") from error
     except (KeyError, ValueError, safetensors.SafetensorError) as error:
         raise BadFile(f"cannot read {path}: it is damaged, or not a {kind} that zoracle wrote") from error
+
+
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> str:
+    """Take the CRC-32 of all that a file holds, with its tensors in the order of their names."""
+    import torch
+
+    layout = [(name, str(tensors[name].dtype), tensors[name].shape) for name in sorted(tensors)]
+    checksum = zlib.crc32(json.dumps([metadata["format"], metadata["version"], metadata["fields"], layout]).encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].view(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
 
 
 def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,6 +1,8 @@
 """Folders of images."""
 
+import re
 import shutil
+import struct
 
 import numpy as np
 import pytest
@@ -50,14 +52,24 @@ def test_every_kind_of_image_loads_as_a_viewer_shows_it(tmp_path):
         "6.tiff": (Image.fromarray(RGB).convert("CMYK"), {}, RGB),
         "7.JPG": (np.full((90, 70, 3), 77, np.uint8), {}, np.full_like(RGB, 77)),
         "8.tiff": (np.rot90(RGB), {"exif": turned}, RGB),
+        "9.jp2": (RGB, {}, RGB),
+        "9.jpe": (np.full_like(RGB, 88), {}, np.full_like(RGB, 88)),
+        "9.mpo": (np.full_like(RGB, 99), {}, np.full_like(RGB, 99)),
+        "9.pcx": (RGB, {}, RGB),
+        "9.tga": (RGB, {}, RGB),
+        # In these, 0 is white. Pillow turns 8 bits round as it writes them, and leaves deeper values alone.
+        "a.tif": (GREY, {"tiffinfo": {262: 0}}, np.dstack([GREY] * 3)),
+        "b.tif": (GREY.astype(np.uint16) * 257, {"tiffinfo": {262: 0}}, 255 - np.dstack([GREY] * 3)),
+        "c.tif": (GREY.astype(np.float32) / 255, {"tiffinfo": {262: 0}}, 255 - np.dstack([GREY] * 3)),
         "deeper/9.bmp": (GREY > 99, {}, np.dstack([GREY > 99] * 3) * 255),
     }
     for name, (image, arguments, _) in cases.items():
         save(tmp_path / "1" / name, image, **arguments)
-    for stray in ("README.md", "1/Thumbs.db", "1/._0.png", ".cache/a.png", "__MACOSX/1/a.png", "notes/a.txt"):
+    for stray in ("README.md", "1/Thumbs.db", "1/._0.png", ".cache/a.png", "__MACOSX/1/a.png", "notes/a.pdf"):
         (tmp_path / stray).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / stray).write_text("stray")
-    inputs, targets = everything(read(tmp_path))
+    with pytest.warns(match=f"passed over 3 of its {len(cases) + 3} files"):
+        inputs, targets = everything(read(tmp_path))
     assert targets.tolist() == [1] * len(cases)
     for found, (name, (_, _, expected)) in zip(inputs["in"], cases.items(), strict=True):
         np.testing.assert_allclose(found * 255, expected, atol=1, err_msg=name)
@@ -83,6 +95,30 @@ def test_class_order(tmp_path, names, classes, option, expected):
 def test_classes_in_doubt_name_the_option(tmp_path, names):
     with pytest.raises(errors.InvalidArgument, match="--classes"):
         read(lay_out(tmp_path, names))
+
+
+def test_a_tiff_of_twelve_bits_reaches_white(tmp_path):
+    save(tmp_path / "a.tif", np.full((8, 12), 65535, np.uint16))
+    sixteen, twelve = (struct.pack("<HHII", 258, 3, 1, bits) for bits in (16, 12))
+    (tmp_path / "a.tif").write_bytes((tmp_path / "a.tif").read_bytes().replace(sixteen, twelve))
+    assert everything(read(tmp_path)).inputs["in"].unique().tolist() == [1]
+
+
+def test_images_beside_class_folders_are_refused_until_an_option_settles_them(tmp_path):
+    for number in range(20):
+        save(lay_out(tmp_path, "0") / f"{number}.png")
+    with pytest.raises(errors.BadFile, match=r"images of no class: '0\.png'.* and 8 more"):
+        read(tmp_path)
+    assert (len(read(tmp_path, label="none")), len(read(tmp_path, ignore="0"))) == (21, 20)
+
+
+@pytest.mark.parametrize("stray", ["unsorted", "_unlabelled", "misc", "test", "cat copy", "new folder (2)"])
+def test_a_folder_that_is_no_class_does_not_shift_the_labels(tmp_path, stray):
+    lay_out(tmp_path, ["cat", "zebra", stray])
+    with pytest.raises(errors.WrongLabel, match=re.escape(f"{stray!r}, which may be none")):
+        read(tmp_path, count=3)
+    assert everything(read(tmp_path, count=3, classes="cat,dog,zebra", ignore=stray)).targets.tolist() == [0, 2]
+    assert everything(read(tmp_path, count=3, classes="sorted")).targets.tolist() == [0, 1, 2]
 
 
 def test_joined_folders_must_agree_on_classes(tmp_path):

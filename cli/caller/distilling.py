@@ -82,6 +82,6 @@ def distill(
             partial.write_text(json.dumps({"format": 1} | fields, indent=1) + "\n", "utf-8")
     by_class = {f"  {name}": score for name, score in made.accuracy.by_class.items() if score is not None}
     plain = {name: value for name, value in fields.items() if not name.startswith(("accuracy", "notes"))}
-    output.result(fields, as_json, output.table(plain | {"accuracy": made.accuracy.overall} | by_class))
+    output.result(fields, as_json, output.table(output.spaced(plain) | {"accuracy": made.accuracy.overall} | by_class))
     for note in made.notes:
         output.say(f"note: {note}")

@@ -147,7 +147,7 @@ def teachers(
             progress=progress,
         )
     fields = asdict(made)
-    output.result(fields, as_json, output.table({name: value for name, value in fields.items() if name != "notes"}))
+    output.result(fields, as_json, output.table(output.spaced({k: v for k, v in fields.items() if k != "notes"})))
     for note in made.notes:
         output.say(f"note: {note}")
 
@@ -189,7 +189,8 @@ def compare(
     from ...client import DataOptions
 
     fields = asdict(compared(config, student, data, model=model, options=DataOptions(**reading)))
-    output.result(fields, as_json, output.table({k: v for k, v in fields.items() if not isinstance(v, dict)}))
+    plain = {name: value for name, value in fields.items() if not isinstance(value, dict)}
+    output.result(fields, as_json, output.table(output.spaced(plain)))
 
 
 def _budgets(store: "DataSets") -> list[dict[str, Any]]:

@@ -1,31 +1,36 @@
-"""Rows that lie in arrays, whether in memory or mapped from a file."""
+"""Rows that lie in arrays, whether in memory or in a file."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...core.description import Description
 from ...protos.errors import EmptyBatch, WrongShape
 from .distances import Distortion
 from .fields import as_array, split
+from .files import FileArray, Stamp
 from .inputs import InputFit
 from .options import DataOptions
 from .rows import Array, Batch, Rows, Where, among, spread
 from .targets import TargetFit
 
 # Up to this size, an array is checked and hashed whole; past it, by rows that add up to the sample's size.
-_WHOLE_BYTES = 1 << 28
+WHOLE_BYTES = 1 << 28
 _SAMPLE_BYTES = 1 << 24
 
 
 class ArrayRows(Rows):
     """`checksums` identify the inputs where a reader has them for free; `table` is that of `InputFit`."""
 
+    stamp: Stamp | None = None  # of the file that the arrays came from
+
     def __init__(
         self,
-        inputs: Mapping[str, Array],
+        inputs: Mapping[str, Array | FileArray],
         targets: Array | None,
         model: Description,
         options: DataOptions,
@@ -39,10 +44,11 @@ class ArrayRows(Rows):
         self._where = where or (lambda row: f"{source}, row {row}")
         self._inputs, self._checksums, self._settings = inputs, checksums, settings(model, options)
         self._rows = count([*inputs.items(), *([] if targets is None else [("y", targets)])], source)
-        self._fits = {spec.name: InputFit(inputs[spec.name], spec, options, source, table) for spec in model.inputs}
-        for name, values in inputs.items():
-            sample, where = _sample(values, self._where)
-            self._fits[name].check(sample, where)
+        self._fits: dict[str, InputFit] = {}
+        for spec in model.inputs:
+            sample, where = _sample(inputs[spec.name], self._where)
+            self._fits[spec.name] = InputFit(sample, spec, options, source, table)
+            self._fits[spec.name].check(sample, where)
         self._targets = None
         if targets is not None:
             fit = TargetFit(targets, model, options, self._where)
@@ -58,7 +64,8 @@ class ArrayRows(Rows):
 
     def _read(self, indices: Array) -> Batch:
         where = among(self._where, indices)
-        inputs = {name: fit(self._inputs[name][indices], where) for name, fit in self._fits.items()}
+        with self.stamp.unchanged() if self.stamp else nullcontext():
+            inputs = {name: fit(self._inputs[name][indices], where) for name, fit in self._fits.items()}
         return Batch(inputs, None if self._targets is None else torch.from_numpy(self._targets[indices]))
 
     def distortions(self, indices: Array, name: str) -> list[Distortion]:
@@ -76,7 +83,7 @@ def from_arrays(data: Any, model: Description, options: DataOptions) -> Rows:
     return ArrayRows(inputs, None if fields.target is None else as_array(fields.target, "y"), model, options, source)
 
 
-def count(arrays: Sequence[tuple[str, Array]], source: str) -> int:
+def count(arrays: Sequence[tuple[str, Array | FileArray]], source: str) -> int:
     """The number of rows, which all the named arrays must share."""
     if any(array.ndim == 0 for _, array in arrays) or len({len(array) for _, array in arrays}) > 1:
         shapes = ", ".join(f"{name} has shape {list(array.shape)}" for name, array in arrays)
@@ -91,8 +98,8 @@ def settings(model: Description, options: DataOptions) -> object:
     return model.inputs, model.classes, replace(options, root=None, download=None)
 
 
-def _sample(values: Array, where: Where) -> tuple[Array, Where]:
-    if values.nbytes <= _WHOLE_BYTES:
+def _sample(values: Array | FileArray, where: Where) -> tuple[Array, Where]:
+    if isinstance(values, np.ndarray) and values.nbytes <= WHOLE_BYTES:
         return values, where
     # Each row may cost a read from the disk, however short it is.
     indices = spread(len(values), min(1024, max(2, _SAMPLE_BYTES * len(values) // values.nbytes)))

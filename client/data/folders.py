@@ -1,7 +1,7 @@
 """Folders of images, with a folder for each class. An image is decoded when it is taken."""
 
-import itertools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,34 +16,20 @@ from ...protos.errors import BadFile, EmptyBatch, InvalidArgument, WrongShape
 from .arrays import settings
 from .distances import Distortion
 from .fields import Fields
+from .files import Stamp
 from .images import image_layout
 from .items import Collator
-from .options import DataOptions, option, some
+from .options import DataOptions, listed, option, some
 from .rows import Array, Batch, Rows, among, concatenated, digest, spread
 from .targets import TargetFit
 
-# HEIC and JPEG XL need a Pillow plugin. They are listed so that such photos are refused, not passed over.
-_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-    ".heic",
-    ".heif",
-    ".jxl",
-)
+# Pillow only names these, or has another program draw them.
+_NO_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
+# These may need a Pillow plugin. They are listed so that such photos are refused, not passed over.
+_BY_PLUGIN = (".avif", ".heic", ".heif", ".jxl")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 # The last bytes of a whole file, for the formats that photos mostly come in.
-_ENDINGS = {".png": b"IEND\xaeB`\x82", ".jpg": b"\xff\xd9", ".jpeg": b"\xff\xd9", ".jfif": b"\xff\xd9"}
+_ENDINGS = {".png": b"IEND\xaeB`\x82"} | dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif"), b"\xff\xd9")
 _CHECKED_FILES, _HASHED_FILES = 2048, 64
 # What one thread decodes at a time. It bounds the memory that photos take before they are shrunk.
 _TASK_BYTES = 1 << 18
@@ -56,7 +42,8 @@ class FolderRows(Rows):
         self.source, self._spec = str(root), model.inputs[0]
         self._settings, self._collator = settings(model, options), Collator(model, options)
         self._files, names = listing(root, options)
-        self._sizes = np.array([os.stat(file).st_size for file in self._files])  # noqa: PTH116 (a Path costs more)
+        self._stamps = [*map(Stamp.of, self._files)]
+        self._sizes = np.array([stamp.size for stamp in self._stamps])
         self._targets = None
         self.labelled = bool(names)
         if names:
@@ -82,13 +69,13 @@ class FolderRows(Rows):
 
         A file that is cut off is found now too, since a run cannot resume once it has been taken out of the data.
         """
-        for file in itertools.filterfalse(_ends_well, self._files):
-            with _opened(file) as image:  # cameras append data of their own, so it may be whole all the same
+        for stamp in (stamp for stamp in self._stamps if not _ends_well(stamp.path)):
+            with _opened(stamp) as image:  # cameras append data of their own, so it may be whole all the same
                 image.draft(None, (1, 1))
                 image.load()
         kinds = {}
         for row in [*spread(len(self), _CHECKED_FILES), self._sizes.argmin()]:
-            with _opened(self._files[row]) as image:
+            with _opened(self._stamps[row]) as image:
                 kinds[image.size, image.mode] = row
         self._read(np.array(list(kinds.values())[:8]))
 
@@ -107,7 +94,7 @@ class FolderRows(Rows):
     def _decode(self, indices: Array, collator: Collator | None = None) -> Batch:
         items = []
         for row in indices:
-            with _opened(self._files[row]) as image:
+            with _opened(self._stamps[row]) as image:
                 if image_layout(self._spec) and FREE not in self._spec.shape:
                     # A JPEG decodes far faster at a fraction of its size; twice the model's leaves no mark.
                     image.draft(None, (2 * max(self._spec.shape),) * 2)
@@ -133,37 +120,62 @@ def _ends_well(file: str) -> bool:
 
 
 @contextmanager
-def _opened(file: str) -> Iterator[Image.Image]:
+def _opened(stamp: Stamp) -> Iterator[Image.Image]:
     try:
-        with open(file, "rb") as stream:  # noqa: PTH123
+        with open(stamp.path, "rb") as stream, stamp.unchanged(stream.fileno()):  # noqa: PTH123
             yield Image.open(stream)
+    except BadFile:
+        raise
+    except FileNotFoundError:
+        raise stamp.changed() from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise BadFile(f"{file} cannot be read as an image ({error}); convert it or remove it") from None
+        raise BadFile(f"{stamp.path} cannot be read as an image ({error}); convert it or remove it") from None
 
 
 def listing(root: Path, options: DataOptions) -> tuple[list[str], list[str]]:
-    """The images in a fixed order, and the class of each if they have classes."""
-    entries = _visible(str(root))
-    folders = {entry.name: list(_images(entry.path)) for entry in entries if entry.is_dir()}
-    folders = {name: files for name, files in folders.items() if files}
-    if options.unlabelled or not folders:
-        if files := list(_images(str(root))):
-            return files, []
+    """The images in a fixed order, and the class of each if they have classes. It warns of other files."""
+    suffixes = (*_BY_PLUGIN, *(end for end, kind in Image.registered_extensions().items() if kind not in _NO_PICTURES))
+    ignored = listed(options.ignore) if options.ignore else []
+    files, names, loose, others = list[str](), list[str](), list[str](), list[str]()
+    for entry in _visible(str(root)):
+        for file in () if entry.name in ignored else _files(entry):
+            if not file.lower().endswith(suffixes):
+                others.append(file)
+                continue
+            files.append(file)
+            (loose if file == entry.path else names).append(entry.name)
+    if not files:
         raise EmptyBatch(f"{root} holds no images; if its files are data of another kind, give their paths")
+    if not options.unlabelled and names:
+        _require_classes(root, [*dict.fromkeys(names)], loose, options)
+    if others:
+        warnings.warn(
+            f"{root}: passed over {len(others):,} of its {len(others) + len(files):,} files as no images, "
+            f"such as {os.path.relpath(others[0], root)}",
+            stacklevel=1,
+        )
+    return files, [] if options.unlabelled else names
+
+
+def _require_classes(root: Path, folders: list[str], loose: list[str], options: DataOptions) -> None:
+    if loose:
+        raise BadFile(
+            f"{root} holds the folders {some(folders)}, and beside them images of no class: {some(loose)}; move those "
+            f"into a class's folder, list what to pass over in {option('ignore')}, or set {option('label')} to 'none'"
+        )
     if options.classes is None and {name.casefold() for name in folders} <= _SPLITS:
         raise BadFile(
-            f"{root} holds {some(list(folders))}, which look like splits; give one of them, "
+            f"{root} holds {some(folders)}, which look like splits; give one of them, "
             f"or set {option('classes')} if they are classes"
         )
-    return [file for files in folders.values() for file in files], [name for name in folders for _ in folders[name]]
 
 
-def _images(folder: str) -> Iterator[str]:
-    for entry in _visible(folder):
-        if entry.is_dir():
-            yield from _images(entry.path)
-        elif entry.name.lower().endswith(_SUFFIXES):
-            yield entry.path
+def _files(entry: os.DirEntry[str]) -> Iterator[str]:
+    if entry.is_dir():
+        for inner in _visible(entry.path):
+            yield from _files(inner)
+    else:
+        yield entry.path
 
 
 def _visible(folder: str) -> list[os.DirEntry[str]]:

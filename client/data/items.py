@@ -21,6 +21,8 @@ from .rows import Array, Where, among, require_alike
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_WHITE_IS_ZERO = 0
+
 
 class Collator:
     """Gives the model's inputs, and the targets as they came, for items or for a batch of the caller's making."""
@@ -54,7 +56,10 @@ class Collator:
 
     def _column(self, values: Sequence[Any], spec: Input, where: Where) -> torch.Tensor:
         # Rows of one shape and dtype are converted together, which is many times faster for small ones.
-        arrays = [pixels(value) if is_picture(value) else as_array(value, where(i)) for i, value in enumerate(values)]
+        arrays = [
+            pixels(value, self._options.scale) if is_picture(value) else as_array(value, where(i))
+            for i, value in enumerate(values)
+        ]
         groups: dict[object, list[int]] = defaultdict(list)
         for i, array in enumerate(arrays):
             groups[is_picture(values[i]), array.shape, array.dtype, i * array.size >> 22].append(i)
@@ -90,17 +95,25 @@ def is_picture(value: object) -> bool:
     return pillow is not None and isinstance(value, pillow.Image)
 
 
-def pixels(image: "Image") -> Array:
-    """[height, width, channels] as a viewer shows the image: upright, and grey, RGB or RGBA."""
+def pixels(image: "Image", scale: float | None) -> Array:
+    """[height, width, channels] as a viewer shows the image: upright, and grey, RGB or RGBA. `scale` is the option."""
     from PIL import ExifTags, ImageOps
 
+    tags = getattr(image, "tag_v2", {})  # a TIFF file's
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
     # Pillow's conversions clip deeper images to 8 bits, where they should scale them.
     if not image.mode.startswith(("I", "F")):
         mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
         image = image if image.mode == mode else image.convert(mode)
-    return np.atleast_3d(np.asarray(image))
+        return np.atleast_3d(np.asarray(image))
+    # Pillow gives the deeper values of a TIFF file as they are stored, even if they have 12 bits or 0 is white.
+    values = np.atleast_3d(np.asarray(image))
+    if scale is None and tags.get(ExifTags.Base.BitsPerSample) == (12,):
+        values = values << 4 | values >> 8
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        values = (scale or 1) - values if image.mode == "F" else ~values
+    return values
 
 
 def _fitted(values: Array, spec: Input, options: DataOptions, where: Where) -> tuple[torch.Tensor, Distortion]:

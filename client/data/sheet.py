@@ -2,6 +2,7 @@
 
 import csv
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,34 +35,45 @@ class Sheet:
 
 @contextmanager
 def open_sheet(path: Path, options: DataOptions) -> Iterator[Sheet]:
+    """It warns at the end of the lines that held something, but were no rows."""
+    passed: list[int] = []
     try:
         with path.open(encoding=options.encoding or "utf-8-sig", newline="") as file:
-            yield _found(file, options, str(path))
+            yield _found(file, options, str(path), passed)
     except UnicodeError as error:
         raise BadFile(
             f"{path} is not {options.encoding or 'UTF-8'} text ({error}); save it as UTF-8, "
             f"or set {option('encoding')}, for example to cp1252 or utf-16"
         ) from None
+    if passed:
+        warnings.warn(
+            f"{path}: passed over {len(passed):,} of its lines as titles, comments or repeats of the header, "
+            f"the first being line {min(passed)}",
+            stacklevel=1,
+        )
 
 
-def _found(lines: Iterator[str], options: DataOptions, source: str) -> Sheet:
+def _found(lines: Iterator[str], options: DataOptions, source: str, passed: list[int]) -> Sheet:
+    """The numbers of lines that are passed over go to `passed`, as the body is read."""
     top = list(islice(lines, _HEAD_ROWS))
     declared = None
     # Excel's way to name the delimiter.
     if top and (match := re.match(r'"?sep=(.)', top[0], re.IGNORECASE)):
         declared, top[0] = match[1], "\n"
     delimiter = "\t" if options.delimiter == "tab" else options.delimiter or declared or _delimiter(top)
-    records = _records(chain(top, lines), delimiter, source)
+    records = _records(chain(top, lines), delimiter, source, passed)
     head = list(islice(records, _HEAD_ROWS))
     if head:
-        head = head[_titles(head) :]
+        titles = _titles(head)
+        passed.extend(record.line for record in head[:titles])
+        head = head[titles:]
     header = head.pop(0) if head and _has_header(head, options, source) else None
     if not head:
         raise EmptyBatch(f"{source} has no rows")
     width = _extent(header.cells) if header else median_high(_extent(record.cells) for record in head)
     names = [cell.strip() for cell in header.cells[:width]] if header else None
-    first = list(_even(head, width, header, source))
-    return Sheet(names, first, chain(first, _even(records, width, header, source)), delimiter)
+    first = list(_even(head, width, header, source, passed))
+    return Sheet(names, first, chain(first, _even(records, width, header, source, passed)), delimiter)
 
 
 def _delimiter(lines: list[str]) -> str:
@@ -73,13 +85,16 @@ def _delimiter(lines: list[str]) -> str:
     return next((mark for mark, count in counts.items() if count and 2 * count > max(counts.values())), ",")
 
 
-def _records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Record]:
+def _records(lines: Iterable[str], delimiter: str, source: str, passed: list[int]) -> Iterator[Record]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) and not _is_comment(cells):
-                yield Record(line, cells)
+            if any(map(str.strip, cells)):
+                if _is_comment(cells):
+                    passed.append(line)
+                else:
+                    yield Record(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise BadFile(f"{source}, line {line} is not CSV ({error}); look for a quote that is out of place") from None
@@ -131,11 +146,12 @@ def _has_header(head: list[Record], options: DataOptions, source: str) -> bool:
     return False
 
 
-def _even(records: Iterable[Record], width: int, header: Record | None, source: str) -> Iterator[Record]:
+def _even(records: Iterable[Record], width: int, header: Record | None, source: str, passed: list[int]) -> Iterator[Record]:
     for record in records:
         line, cells = record
         # Files that were joined with cat repeat their header.
         if header and cells == header.cells:
+            passed.append(line)
             continue
         if len(cells) < width or any(map(str.strip, cells[width:])):
             model = f"the header on line {header.line} has" if header else "most rows have"

@@ -14,6 +14,7 @@ from ...protos.errors import BadFile, EmptyBatch, InvalidArgument
 from .archives import read_npy, read_npz
 from .arrays import from_arrays
 from .datasets import from_dataset, from_loader
+from .files import Stamp
 from .items import is_picture
 from .options import DataOptions
 from .rows import Array, Rows
@@ -81,7 +82,11 @@ def _read(location: Location, model: Description, options: DataOptions) -> Rows:
 
             return FolderRows(path.absolute(), model, options)
         if reader := _READERS.get(path.suffix.lower()):
-            return reader(path, model, options)
+            stamp = Stamp.of(str(path.absolute()))
+            with stamp.unchanged():
+                rows = reader(path, model, options)
+            rows.stamp = stamp
+            return rows
     except OSError as error:
         raise BadFile(f"cannot read {error.filename or path}: {error.strerror or error}") from None
     raise BadFile(f"{path} is not a folder of images, nor does its name end in {', '.join(_READERS)}")

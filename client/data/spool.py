@@ -11,7 +11,7 @@ import numpy as np
 from .rows import Array
 
 # A memory map holds a file descriptor, which is not worth spending on a small array.
-IN_MEMORY_BYTES = 1 << 22
+_IN_MEMORY_BYTES = 1 << 22
 
 
 class Spool:
@@ -26,7 +26,7 @@ class Spool:
         self.checksum = zlib.crc32(data, self.checksum)
 
     def array(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-        return mapped(self._file, 0, dtype, shape)
+        return mapped(self._file, dtype, shape)
 
 
 @contextmanager
@@ -35,10 +35,8 @@ def spool() -> Iterator[Spool]:
         yield Spool(file)
 
 
-def mapped(
-    file: IO[bytes], offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], order: Literal["C", "F"] = "C"
-) -> Array:
-    """The array that an open file holds at an offset. It outlives the file object."""
+def mapped(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...], order: Literal["C", "F"] = "C") -> Array:
+    """The array in a temporary file, which no other program can cut short. It outlives the file object."""
     file.flush()
-    array = np.memmap(file, dtype, "r", offset, shape, order)
-    return np.array(array) if array.nbytes <= IN_MEMORY_BYTES else np.asarray(array)
+    array = np.memmap(file, dtype, "r", 0, shape, order)
+    return np.array(array) if array.nbytes <= _IN_MEMORY_BYTES else np.asarray(array)

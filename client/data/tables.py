@@ -15,7 +15,7 @@ from .arrays import ArrayRows
 from .columns import Columns, choose_columns
 from .numbers import Numbers
 from .options import DataOptions
-from .rows import Array, Rows, first
+from .rows import Array, first
 from .sheet import Record, Sheet, open_sheet
 from .spool import spool
 
@@ -25,12 +25,12 @@ _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?", "
 _SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average", re.IGNORECASE)
 
 
-def read_csv(path: Path, model: Description, options: DataOptions) -> Rows:
+def read_csv(path: Path, model: Description, options: DataOptions) -> ArrayRows:
     with open_sheet(path, options) as sheet:
         return _read(sheet, model, options, str(path))
 
 
-def _read(sheet: Sheet, model: Description, options: DataOptions, source: str) -> Rows:
+def _read(sheet: Sheet, model: Description, options: DataOptions, source: str) -> ArrayRows:
     columns = choose_columns(sheet, model, options, source)
     features, numbers = columns.features, Numbers(options.decimal, sheet.delimiter)
     # A classifier's one column of labels stays text, since it may hold names.

@@ -9,7 +9,7 @@ from ..core.storage import PathLike
 from ..protos.errors import InvalidArgument, NotAnOracle, PrivateModel, Unreachable
 from .backends.backend import Backend, Meter
 from .backends.channels import Security, addresses, with_metadata
-from .backends.open_inference import Declared, OpenInferenceBackend
+from .backends.open_inference import Declared, Endpoint, OpenInferenceBackend
 from .backends.private import Teachers
 from .backends.replicas import Replica, Replicas
 from .backends.transport import OracleBackend
@@ -67,8 +67,10 @@ def connect(
         except Unreachable as error:
             raise type(error)(f"{error}{_hint(str(error), security.encrypts(members[0].address))}") from None
         if backend is None:
-            channel = with_metadata(members[0].channel, security.metadata)
-            backend = OpenInferenceBackend(channel, address, model, meter, declared)
+            opened.close()
+            channel = opened.enter_context(security.channel(members[0].address, oracle=False))
+            endpoint = Endpoint(with_metadata(channel, security.metadata), address, model, meter, deadline)
+            backend = OpenInferenceBackend(endpoint, meter, declared)
         elif given := [option for option, value in declared.items() if value is not None]:
             raise InvalidArgument(f"the oracle at {address} describes its own model; leave out {', '.join(given)}")
         opened.pop_all()

@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -128,7 +131,8 @@ def test_labels_beside_the_scores_must_be_column_numbers():
         return InferenceServer(predict, LISTED["inputs"])
 
     assert "column numbers" in refusal(errors.BadModel, labelling([1, 2, 3, 4]))
-    assert "predict_proba" in refusal(errors.BadModel, labelling([0, 1, 2, 3], scores=False))
+    hint = refusal(errors.BadModel, labelling([0, 1, 2, 3], scores=False))
+    assert "predict_proba on MLServer" in hint and "PREDICT_PROBA=true" in hint
     for server, options in ((labelling([0, 1, 2, 3]), {}), (labelling([1, 2, 3, 4]), {"output": "y"})):
         with connected(server, **options) as model:
             torch.testing.assert_close(model.loss(X, Y), exact())
@@ -148,6 +152,58 @@ def test_limits_that_are_fixed_or_not_stated(limit, largest):
         spent = model.spent
         torch.testing.assert_close(model.loss(X, Y), exact())
         assert max(server.answered) == largest and model.spent == spent + len(X)
+
+
+def strict(inputs, outputs):
+    """As Triton serves `max_batch_size: 0`: tensors have the listed shapes, and no other axis."""
+
+    def predict(given):
+        assert all(want in (-1, size) for want, size in zip(inputs, given["x"].shape, strict=True))
+        return {"y": (given["x"].reshape(-1, 6) @ LINEAR["w"][:, : outputs[-1]]).reshape(outputs)}
+
+    return InferenceServer(predict, [("x", "FP32", inputs)], [("y", "FP32", outputs)])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "declared", "row"),
+    [
+        ([3, 2, 1], [4], None, (3, 2, 1)),
+        ([3, 2, 1], [1, 4], None, (3, 2, 1)),
+        ([6], [4], None, (6,)),
+        ([1, 6], [4], None, (6,)),
+        ([1, 3, 2, 1], [1, 4], None, (3, 2, 1)),
+        ([3, 2, 1], [3], "3x2x1", (3, 2, 1)),
+        ([-1, -1, 3], [4], "2x1x3", (2, 1, 3)),
+        ([3, 2, 3], [3, 4], "2x3", (2, 3)),
+    ],
+)
+def test_a_model_that_triton_does_not_batch(inputs, outputs, declared, row):
+    if declared and inputs[0] > 0:
+        assert "one image or 3 rows" in refusal(errors.InvalidArgument, strict(inputs, outputs))
+    with connected(strict(inputs, outputs), input_shape=declared) as model:
+        found = model.outputs(X[:7].view(7, *row))
+    torch.testing.assert_close(found.view(7, -1), X[:7] @ W[:, : outputs[-1]])
+
+
+def test_a_long_call_is_pinged_no_more_often_than_a_stock_server_allows(monkeypatch, sized):
+    """At an oracle's pace, which is here the quickest that gRPC keeps, the server would hang up after 4 seconds."""
+    monkeypatch.setattr("zoracle.client.backends.channels._ORACLE_PING_MS", 1000)
+    with (
+        mock.patch("grpc.insecure_channel", wraps=grpc.insecure_channel) as opening,
+        connected(giving(lambda z: (time.sleep(sized(0, 6) * (len(z) == len(X))), z)[1])) as model,
+    ):
+        torch.testing.assert_close(model.loss(X, Y), exact())
+    assert dict(opening.call_args.args[1])["grpc.keepalive_time_ms"] > 5 * 60_000
+
+
+def test_a_call_ends_at_its_deadline():
+    over = threading.Event()
+    with giving(lambda z: (over.wait(), z)[1]).running() as address:
+        try:
+            with pytest.raises(errors.TimedOut, match="deadline"):
+                connect(address, deadline=0.1)
+        finally:
+            over.set()
 
 
 def test_a_batch_beyond_the_default_message_size():

@@ -18,8 +18,6 @@ Metadata = tuple[tuple[str, str], ...]
 KEY_VARIABLE = "ZORACLE_KEY"
 _OPTIONS = (
     ("grpc.max_receive_message_length", 256 << 20),  # one row of outputs cannot be split
-    # A query may compute for many minutes, so pings find a lost server sooner than a deadline could.
-    ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -28,6 +26,9 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),  # gRPC's own skip a large request, so ours do them all
 )
+# A query may compute for many minutes, so pings find a lost server sooner than a deadline could. An oracle allows them
+# often. By default, any other gRPC server hangs up on a client that pings more than once in five minutes.
+_ORACLE_PING_MS, _STOCK_PING_MS = 20_000, 360_000
 # A name may stand for several replicas, as a headless Service's does.
 _REMOTE = (("grpc.lb_policy_name", "round_robin"), ("grpc.dns_min_time_between_resolutions_ms", 2_000))
 # Else http_proxy would take a key in clear off this machine.
@@ -60,8 +61,9 @@ class Security:
     def encrypts(self, address: str) -> bool:
         return bool(self.ca or self.certificate or not _is_local(address)) if self.tls is None else self.tls
 
-    def channel(self, address: str) -> grpc.Channel:
-        options = (*_OPTIONS, *(_LOCAL if _is_local(address) else _REMOTE))
+    def channel(self, address: str, *, oracle: bool = True) -> grpc.Channel:
+        pings = "grpc.keepalive_time_ms", _ORACLE_PING_MS if oracle else _STOCK_PING_MS
+        options = (*_OPTIONS, pings, *(_LOCAL if _is_local(address) else _REMOTE))
         target = address if address.startswith("unix:") else f"dns:///{address}"
         if self.encrypts(address):
             return grpc.secure_channel(target, self._credentials(), options)

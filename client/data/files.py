@@ -42,7 +42,7 @@ class Stamp:
         try:
             yield
         finally:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 status = os.stat(self.path if descriptor is None else descriptor)  # noqa: PTH116
                 if (status.st_size, status.st_mtime_ns) != (self.size, self.written):
                     raise self.changed() from None

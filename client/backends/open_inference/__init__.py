@@ -2,5 +2,6 @@
 
 from .backend import OpenInferenceBackend
 from .declared import Declared
+from .wire import Endpoint
 
-__all__ = ["Declared", "OpenInferenceBackend"]
+__all__ = ["Declared", "Endpoint", "OpenInferenceBackend"]

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Mapping
 from typing import get_args
 
-import grpc
 import torch
 
 from ....core import losses
@@ -32,15 +31,14 @@ class OpenInferenceBackend:
 
     expands_probes = False
 
-    def __init__(self, channel: grpc.Channel, address: str, model: str, meter: Meter, declared: Declared) -> None:
+    def __init__(self, endpoint: Endpoint, meter: Meter, declared: Declared) -> None:
         output, kind = declared.get("output"), declared.get("output_kind")
         if kind is not None and kind not in _KINDS:
             raise InvalidArgument(f"there is no output kind {kind!r}; {_SET_KIND}")
-        self._channel, self.meter = channel, meter
-        endpoint = Endpoint(channel, address, model, meter)
+        self._endpoint, self.meter = endpoint, meter
         metadata = endpoint.metadata()
-        inputs, fixed_rows = inputs_of(metadata, declared)
-        self._run = Batcher(endpoint, meter, fixed_rows)
+        inputs, fixed_rows, batched = inputs_of(metadata, declared)
+        self._run = Batcher(endpoint, meter, fixed_rows, batched)
         if output and metadata.outputs:
             floats = [tensor.name for tensor in metadata.outputs if DTYPES.get(tensor.datatype, "").startswith("float")]
             chosen_output(floats, output)
@@ -51,7 +49,8 @@ class OpenInferenceBackend:
         if not floats:
             raise BadModel(
                 "the server gave no output of floats with a row for each input row; set output (--output) to the name "
-                "of the model's logits or probabilities, such as predict_proba for scikit-learn"
+                "of the model's logits or probabilities. For scikit-learn that is predict_proba on MLServer, while "
+                "KServe's own server must be started with the variable PREDICT_PROBA=true"
             )
         self._output = chosen_output(floats, output)
         sample = answered[self._output]
@@ -109,7 +108,7 @@ class OpenInferenceBackend:
         raise NotPermitted("an Open Inference server shares no weights")
 
     def close(self) -> None:
-        self._channel.close()
+        self._endpoint.close()
 
     def _first_trial(self, inputs: tuple[Input, ...], fixed_rows: int | None) -> tuple[Trial, Tensors]:
         failure = None

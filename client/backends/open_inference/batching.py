@@ -13,10 +13,14 @@ _REQUEST_BYTES = 4_000_000
 
 
 class Batcher:
-    """Sends what fits a default message, halves a batch that is refused, and remembers the size that worked."""
+    """Sends what fits a default message, halves a batch that is refused, and remembers the size that worked.
 
-    def __init__(self, endpoint: Endpoint, meter: Meter, fixed_rows: int | None) -> None:
+    A model that is not `batched` has no axis for rows, and its `fixed_rows` is 1.
+    """
+
+    def __init__(self, endpoint: Endpoint, meter: Meter, fixed_rows: int | None, batched: bool) -> None:
         self._endpoint, self._meter, self._fixed = endpoint, meter, fixed_rows
+        self._batched = batched
         self._most_rows: dict[int, int] = {}  # by the bytes of a row
 
     def __call__(
@@ -52,5 +56,9 @@ class Batcher:
         sent = self._fixed or rows
         if sent > rows:
             inputs = {name: x[torch.arange(sent).clamp(max=rows - 1)] for name, x in inputs.items()}
-        answered = self._endpoint.infer(inputs, outputs)
+        if not self._batched:
+            inputs = {name: x[0] for name, x in inputs.items()}
+        answered = self._endpoint.infer(inputs, outputs, sent)
+        if self._fixed == 1:
+            answered = {name: y if y.shape[:1] == (1,) else y[None] for name, y in answered.items()}
         return {name: y[:rows] for name, y in answered.items() if y.shape[:1] == (sent,)}

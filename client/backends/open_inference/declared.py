@@ -24,20 +24,45 @@ class Declared(TypedDict, total=False):
     output_kind: OutputKind | None
 
 
-def inputs_of(metadata: pb.ModelMetadataResponse, declared: Declared) -> tuple[tuple[Input, ...], int | None]:
-    """The inputs, and the batch size if the metadata fixes one."""
+def inputs_of(metadata: pb.ModelMetadataResponse, declared: Declared) -> tuple[tuple[Input, ...], int | None, bool]:
+    """The inputs, the batch size if the metadata fixes one, and whether the tensors have an axis for rows at all."""
     listed = {tensor.name: tensor for tensor in metadata.inputs}
     shapes, dtypes = (_by_input(declared.get(option)) for option in ("input_shape", "input_dtype"))
     names = list(listed) or [name for name in shapes | dtypes if name] or [_UNNAMED]
     if unknown := [name for name in shapes | dtypes if name and name not in names]:
         raise InvalidArgument(f"the model has no input {unknown[0]!r}; the server lists {', '.join(names)}")
-    inputs = []
+    given = {name: _sizes(shapes.get(name, shapes.get(""))) for name in names}
+    batched, inputs = _batched(metadata, given), []
     for name in names:
-        shape, dtype = (given.get(name, given.get("")) for given in (shapes, dtypes))
         tensor = listed.get(name, pb.ModelMetadataResponse.TensorMetadata())
-        inputs.append(Input(name, _dtype(name, dtype, tensor.datatype), _shape(name, shape, tensor.shape)))
+        dtype = _dtype(name, dtypes.get(name, dtypes.get("")), tensor.datatype)
+        inputs.append(Input(name, dtype, _shape(name, given[name], tensor.shape, batched)))
     rows = [tensor.shape[0] for tensor in listed.values() if tensor.shape and tensor.shape[0] > 0]
-    return tuple(inputs), rows[0] if rows else None
+    return tuple(inputs), 1 if not batched else rows[0] if rows else None, batched
+
+
+def _batched(metadata: pb.ModelMetadataResponse, given: Mapping[str, tuple[int, ...] | None]) -> bool:
+    """Tell whether the first axis of the listed shapes is that of rows.
+
+    Triton lists the shapes of a model with `max_batch_size: 0` as its owner wrote them, with such an axis or without.
+    """
+    shapes = {tensor.name: tuple(tensor.shape) for tensor in metadata.inputs if tensor.shape}
+    for name, shape in shapes.items():
+        if (row := given[name]) is not None and len(shape) > 1:
+            return len(row) != len(shape)
+    firsts = {shape[0] for shape in shapes.values() if shape[0] > 0}
+    if firsts <= {1}:
+        return True
+    outputs = {max(tensor.shape[0], 0) for tensor in metadata.outputs if tensor.shape}
+    if len(firsts) > 1 or (outputs and not outputs & {0, *firsts}) or all(len(s) == 1 for s in shapes.values()):
+        return False
+    for name, shape in shapes.items():
+        if len(shape) == 3 and 3 in (shape[0], shape[2]):
+            raise InvalidArgument(
+                f"the server lists {name!r} as {list(shape)}, which may be one image or {shape[0]} rows; "
+                "set input_shape (--input-shape) to the shape of one row"
+            )
+    return True
 
 
 def _by_input(given: Any) -> dict[str, Any]:
@@ -47,19 +72,24 @@ def _by_input(given: Any) -> dict[str, Any]:
     return dict(given) if isinstance(given, Mapping) else {} if given is None else {"": given}
 
 
-def _shape(name: str, given: Shape | int | None, listed: Sequence[int]) -> tuple[int, ...]:
-    own = tuple(size if size > 0 else FREE for size in listed[1:])
+def _sizes(given: Shape | int | None) -> tuple[int, ...] | None:
     if given is None:
+        return None
+    parts = re.split("[x×,]", given) if isinstance(given, str) else [given] if isinstance(given, int) else given
+    if not all(str(part).strip().isdecimal() and int(part) > 0 for part in parts):
+        raise InvalidArgument(f"input_shape is {given!r}; give the sizes of one row, such as 3x224x224")
+    return tuple(int(part) for part in parts)
+
+
+def _shape(name: str, shape: tuple[int, ...] | None, listed: Sequence[int], batched: bool) -> tuple[int, ...]:
+    own = tuple(size if size > 0 else FREE for size in listed[batched:])
+    if shape is None:
         if not listed:
             raise InvalidArgument(
                 "the server does not give the shape of the model's input; set input_shape (--input-shape) to that of "
                 "one row, such as 3x224x224, or NAME=3x224x224 if the input's name matters"
             )
         return own
-    parts = re.split("[x×,]", given) if isinstance(given, str) else [given] if isinstance(given, int) else given
-    if not all(str(part).strip().isdecimal() and int(part) > 0 for part in parts):
-        raise InvalidArgument(f"input_shape is {given!r}; give the sizes of one row, such as 3x224x224")
-    shape = tuple(int(part) for part in parts)
     # A lone -1 is how some servers write a shape that they do not know.
     if own and not fits(shape, own):
         raise InvalidArgument(f"input_shape gives {name!r} {shape_text(shape)}, but the server lists {shape_text(own)}")

@@ -44,15 +44,16 @@ class _Unimplemented(errors.Unreachable):
 class Endpoint:
     """One model of a server. The first answer pins its version, so that a run never mixes two."""
 
-    def __init__(self, channel: grpc.Channel, address: str, model: str, meter: Meter) -> None:
+    def __init__(self, channel: grpc.Channel, address: str, model: str, meter: Meter, deadline: float) -> None:
         self._channel, self._address, self._meter = channel, address, meter
+        self._deadline = deadline
         self.name, self.version = model or self._only_model(), ""
 
     def metadata(self) -> pb.ModelMetadataResponse:
         request = pb.ModelMetadataRequest(name=self.name)
         return pb.ModelMetadataResponse.FromString(self._call("ModelMetadata", request, _METADATA_SECONDS))
 
-    def infer(self, inputs: Mapping[str, torch.Tensor], outputs: Sequence[str]) -> dict[str, torch.Tensor]:
+    def infer(self, inputs: Mapping[str, torch.Tensor], outputs: Sequence[str], rows: int) -> dict[str, torch.Tensor]:
         """The named outputs, or with no names the model's usual ones. Those that are not numbers are left out."""
         request = pb.ModelInferRequest(model_name=self.name, model_version=self.version)
         for name, x in inputs.items():
@@ -62,9 +63,7 @@ class Endpoint:
         for name in outputs:
             request.outputs.add(name=name)
         self._meter.count(bytes_sent=request.ByteSize())
-        reply = pb.ModelInferResponse.FromString(
-            self._call("ModelInfer", request, None, len(next(iter(inputs.values()))))
-        )
+        reply = pb.ModelInferResponse.FromString(self._call("ModelInfer", request, self._deadline, rows))
         self.version = self.version or reply.model_version
         raw: Sequence[bytes | None] = reply.raw_output_contents or [None] * len(reply.outputs)
         try:
@@ -72,6 +71,9 @@ class Endpoint:
             return {tensor.name: _decoded(tensor, data) for tensor, data in pairs if tensor.datatype in DTYPES}
         except ValueError as error:
             raise errors.ModelFailed(f"the server at {self._address} gave a malformed answer: {error}") from None
+
+    def close(self) -> None:
+        self._channel.close()
 
     def _only_model(self) -> str:
         try:
@@ -85,7 +87,7 @@ class Endpoint:
             raise errors.UnknownModel(f"set model (--model): the server at {self._address} has {ready}")
         return names[0]
 
-    def _call(self, method: str, request: Any, timeout: float | None, rows: int = 0) -> bytes:
+    def _call(self, method: str, request: Any, timeout: float, rows: int = 0) -> bytes:
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes]
         call = self._channel.unary_unary(f"/inference.GRPCInferenceService/{method}")
         try:
@@ -103,6 +105,8 @@ class Endpoint:
             return _Unimplemented(
                 f"the gRPC server at {self._address} is not an oracle, and does not speak the Open Inference Protocol"
             )
+        if code == _Code.DEADLINE_EXCEEDED:
+            return errors.TimedOut(f"the server at {self._address} did not answer before the call's deadline")
         if code == _Code.NOT_FOUND:
             return errors.UnknownModel(f"check model (--model); {said}")
         if code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):

@@ -22,7 +22,8 @@ from .storage import PathLike
 Kind = Literal["checkpoint", "tally", "predictions", "scores", "answers"]
 # A run's checkpoint and a tally have held a journal since their versions 2.
 FORMAT_VERSIONS: dict[Kind, int] = {"checkpoint": 2, "tally": 2, "predictions": 2, "scores": 2, "answers": 2}
-_SAVE_SECONDS = 30
+# A job is saved at least so often, and up to 15 times as often while that takes under a hundredth of its time.
+_SAVE_SECONDS, _MOST_SAVES, _SAVING_SHARE = 30, 15, 0.01
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Saver:
         self._checkpoint = checkpoint
         self._file = file
         self._saved = time.monotonic()
+        self._cost = 0.0
         self._writing: Future[Checkpoint] | None = None
 
     def __call__(self) -> None:
@@ -85,10 +87,11 @@ class Saver:
             if self._file is not None and journal is not None:
                 with uninterrupted():
                     self._file.drop(journal.count)
-        if self._writing is None and time.monotonic() - self._saved > _SAVE_SECONDS:
+        pause = min(_SAVE_SECONDS, max(_SAVE_SECONDS / _MOST_SAVES, self._cost / _SAVING_SHARE))
+        if self._writing is None and time.monotonic() - self._saved > pause:
             with uninterrupted():
                 writer = ThreadPoolExecutor(1, "zoracle-save")
-                self._writing = writer.submit(_written, self._checkpoint(), self._path)
+                self._writing = writer.submit(self._written, time.monotonic(), self._checkpoint(), self._path)
                 writer.shutdown(wait=False)
             self._saved = time.monotonic()
 
@@ -100,15 +103,15 @@ class Saver:
             if self._writing is not None:
                 wait([self._writing])  # or it could replace the newer file
                 self._writing = None
-            self._checkpoint().save(self._path)
+            self._written(time.monotonic(), self._checkpoint(), self._path)
             if self._file is not None:
                 self._file.drop()
         self._saved = time.monotonic()
 
-
-def _written(checkpoint: Checkpoint, path: PathLike) -> Checkpoint:
-    checkpoint.save(path)
-    return checkpoint
+    def _written(self, began: float, checkpoint: Checkpoint, path: PathLike) -> Checkpoint:
+        checkpoint.save(path)
+        self._cost = time.monotonic() - began
+        return checkpoint
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ import math
 import os
 import secrets
 import struct
-import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,8 +25,6 @@ FORMAT = b"zoracle.journal"
 FORMAT_VERSION = 1
 _CHECKSUM = struct.Struct("<I")
 _HEAD = struct.Struct("<QQIQ")  # number, evaluations, bytes of the key, bytes of the answer
-# A write outlives a killed process at once. Only a power cut needs the disk, which can take longer than a small step.
-_SYNC_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class JournalFile:
         self._path = journal_path(checkpoint)
         self._name = name.encode()
         self._file: BinaryIO | None = None
-        self._synced = time.monotonic()
+        self._unsynced = False
 
     def read(self) -> list[Entry]:
         """Give no entries if the file is missing or is another job's, and refuse one that is no journal."""
@@ -97,13 +94,24 @@ class JournalFile:
             partial.write_bytes(b"".join([b"%s %d %s\n" % (FORMAT, FORMAT_VERSION, self._name), *kept]))
 
     def append(self, entry: Entry) -> None:
-        try:
+        """From then on, the entry outlives a killed process."""
+        with self._writing():
             self._file = self._file or self._path.open("ab")
             self._file.write(entry.packed())
             self._file.flush()
-            if time.monotonic() - self._synced > _SYNC_SECONDS:
+        self._unsynced = True
+
+    def sync(self) -> None:
+        """From then on, all entries outlive a power cut."""
+        if self._file is not None and self._unsynced:
+            with self._writing():
                 os.fsync(self._file.fileno())
-                self._synced = time.monotonic()
+            self._unsynced = False
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise BadFile(f"cannot write {self._path}: {error.strerror}") from error
 
@@ -123,8 +131,8 @@ class JournalFile:
 class Journal:
     """The `entries` of one job that its state does not include yet, by key, out of the `count` that it has paid for.
 
-    A job looks for an answer with `find`, and otherwise buys it and calls `add`. Once its state includes those answers,
-    it calls `settle`. Its checkpoints hold a `copy`, and `saving` gives it a `file` for the time between them.
+    A job looks for an answer with `find`, and otherwise calls `sync`, buys it and calls `add`. Once its state includes
+    those answers, it calls `settle`. Its checkpoints hold a `copy`, and `saving` gives it a `file` for the meantime.
     """
 
     name: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -150,6 +158,11 @@ class Journal:
         self._used.add(key)
         if self.file is not None:
             self.file.append(entry)
+
+    def sync(self) -> None:
+        """Put on disk all that the next request depends on. An answer that nothing depends on yet is free to repeat."""
+        if self.file is not None:
+            self.file.sync()
 
     def settle(self) -> None:
         """Forget the answers that were found or added."""

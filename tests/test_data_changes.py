@@ -98,7 +98,9 @@ def test_a_file_may_be_moved_but_an_image_may_not(size, tmp_path):
 
 
 def test_a_run_stops_when_its_data_changes_and_goes_on_once_that_is_back(tmp_path):
-    file = write_graph(tmp_path / "m.onnx", "g (float[N, 64] x) => (float[N, 4] y) { y = MatMul(x, w) }", {"w": X[:4].T})
+    file = write_graph(
+        tmp_path / "m.onnx", "g (float[N, 64] x) => (float[N, 4] y) { y = MatMul(x, w) }", {"w": X[:4].T}
+    )
     data, settings = saved_long_ago(tmp_path / "d.npz"), {"budget": 900, "method": "mezo", "checkpoint": tmp_path / "c"}
     with served(file, tunable="*") as model:
         with pytest.warns(match=r"d\.npz has changed"):

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import json
 import os
 import random
 import signal
 import subprocess
+import sys
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -18,17 +20,34 @@ import pytest
 import torch
 from services import wait_until
 from support import SIXTEEN_BITS, ZORACLE, seeded, write_graph
+from teachers import private_config, spent, weights
 from torch import nn
 
+from zoracle.bench import scratch
+from zoracle.bench.budgets import Results, benchmark, own_task
 from zoracle.bench.budgets.peers import Pycma
-from zoracle.client import AskTell, CrossAdam, DeepZero, FrontEndMethod, Plugin, SparseAdam, connect, tune
+from zoracle.bench.defense import Trial, compared
+from zoracle.client import (
+    AskTell,
+    CrossAdam,
+    DeepZero,
+    FrontEndMethod,
+    MeZO,
+    Plugin,
+    SparseAdam,
+    connect,
+    distill,
+    tune,
+)
+from zoracle.client.backends.private import Teachers
 from zoracle.client.backends.transport import OracleBackend
 from zoracle.core.checkpoint import Checkpoint, Saver
 from zoracle.core.front_end import FrontEnd
 from zoracle.core.journal import Entry, JournalFile
+from zoracle.core.privacy import mu_of
 from zoracle.defense import certify, defend, predict
 from zoracle.oracle import serve
-from zoracle.protos.errors import BadFile
+from zoracle.protos.errors import BadFile, BudgetExhausted
 
 X = seeded(lambda: torch.randn(200, 24))
 DATA = X, X[:, :6].argmax(1)
@@ -76,8 +95,24 @@ VOTES = {
 }
 
 
+def benchmarking(model, checkpoint, resume=True, progress=None):
+    """Give what the results say was spent."""
+    results = Results.open(checkpoint, force=not resume)
+    task = own_task(model, (X[:40], DATA[1][:40]), [300])
+    benchmark(task, results, {"mine": MeZO(rows=16, rate=1e-2)}, seeds=1, trials=1, progress=progress)
+    spent = results.tasks[task.name]["evaluations"] + sum(run.evaluations + run.scoring for run in results.runs)
+    return SimpleNamespace(evaluations=spent)
+
+
 class Killed(BaseException):
-    pass
+    """The process ends by kill -9."""
+
+
+class PowerCut(Killed):
+    """What the process had not synced is lost as well."""
+
+
+ENDS = [Killed, PowerCut, KeyboardInterrupt, PowerCut, Killed]
 
 
 class Fate:
@@ -88,14 +123,23 @@ class Fate:
         self.requests = 0
         self._end = None
         self._files = {}
+        self._synced = {}
         self._noise = torch.Generator().manual_seed(0)
 
-    def ask(self, send):
+    def sync(self, descriptor):
+        status = os.fstat(descriptor)
+        self._synced[status.st_ino] = status.st_size
+
+    def strikes(self, send):
         self.requests += 1
         number = self.requests
         self._strike(number, charged=False)
         answer = send()
         self._strike(number, charged=True)
+        return answer
+
+    def ask(self, send):
+        answer = self.strikes(send)
         floats = {name: x for name in ("losses", "differences") if (x := getattr(answer, name)) is not None}
         noise = {name: 1e-6 * torch.randn(x.shape, generator=self._noise) for name, x in floats.items()}
         return replace(answer, **{name: x * (1 + noise[name]) for name, x in floats.items()})
@@ -107,14 +151,57 @@ class Fate:
         try:
             yield
         except Killed:
-            for name, content in self._files.items():
-                (self.folder / name).write_bytes(content)
+            self._put_back()
         assert self._end is None, "the run was over before that request"
+
+    @contextlib.contextmanager
+    def anywhere(self, calls, error):
+        """As `ending`, but by a real SIGINT at the start of that many calls of the client's own functions."""
+
+        def count(frame, event, _):
+            own = frame.f_globals.get("__name__", "").startswith("zoracle.")
+            if event == "call" and own and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+                self.calls += 1
+                # Not while a generator is being closed, where Python would ignore it.
+                if self.calls >= calls and sys.exception() is None:
+                    sys.setprofile(None)
+                    self._keep(error)
+                    struck.append(error)
+                    signal.raise_signal(signal.SIGINT)
+
+        self.calls, struck = 0, []
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(count)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+        if struck and error is not KeyboardInterrupt:
+            self._put_back()
+
+    def _keep(self, error):
+        self._files = {}
+        for path in self._stored():
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                lost = error is PowerCut and path.suffix == ".journal"
+                self._files[path] = file.read(self._synced[os.fstat(file.fileno()).st_ino] if lost else None)
+
+    def _put_back(self):
+        for path in self._stored():
+            path.unlink()
+        for path, content in self._files.items():
+            with path.open("wb", buffering=0) as file:
+                file.write(content)
+                self.sync(file.fileno())
+
+    def _stored(self):
+        paths = [*self.folder.glob("run*"), *self.folder.glob("run*/**/*")]
+        return [path for path in paths if path.is_file() and not path.name.startswith(".")]
 
     def _strike(self, number, charged):
         if self._end and self._end[:2] == (number, charged):
             error, self._end = self._end[2], None
-            self._files = {path.name: path.read_bytes() for path in self.folder.glob("run*")}
+            self._keep(error)
             raise error
 
 
@@ -122,6 +209,7 @@ class Fate:
 def fate(tmp_path, monkeypatch):
     fate, ask = Fate(tmp_path), OracleBackend.ask
     monkeypatch.setattr(OracleBackend, "ask", lambda *arguments: fate.ask(lambda: ask(*arguments)))
+    monkeypatch.setattr(os, "fsync", fate.sync)
     return fate
 
 
@@ -137,21 +225,23 @@ def replicas(tmp_path_factory):
     """Two oracles in 16 bits, which share a ledger."""
     folder = tmp_path_factory.mktemp("resuming")
     text = "g (float[N, 24] x) => (float[N, 6] y) { s = Mul(x, a) h = MatMul(s, w) y = Tanh(h) }"
-    weights = seeded(lambda: {"a": torch.ones(24), "w": torch.randn(24, 6) / 5})
-    file = write_graph(folder / "m.onnx", text, weights)
+    tensors = seeded(lambda: {"a": torch.ones(24), "w": torch.randn(24, 6) / 5})
+    file = write_graph(folder / "m.onnx", text, tensors)
     options = {"tunable": "*", "ledger": str(folder / "ledger")} | SIXTEEN_BITS
     with serve(file, **options) as one, serve(file, **options) as other:
         yield one, other
 
 
 @pytest.fixture
-def run(replicas, tmp_path, no_export):
-    """It runs a job on each replica in turn, and `run.paid()` is what the ledger has gained during the test."""
-    oracle, in_turn = replicas[0], itertools.cycle(replicas)
+def run(replicas, tmp_path, no_export, monkeypatch):
+    """It runs a job on each replica and on both, in turn. `run.paid()` is what the ledger has gained in the test."""
+    oracle, addresses = replicas[0], [replica.address for replica in replicas]
+    in_turn = itertools.cycle([*addresses, ",".join(addresses)])
+    monkeypatch.setattr("zoracle.client.backends.splitting._LEAST_EVALUATIONS", 64)
 
     def run(job, **more):
-        with connect(next(in_turn).address) as model:
-            return (JOBS | VOTES)[job](model, **{"checkpoint": tmp_path / "run"} | more)
+        with connect(next(in_turn)) as model:
+            return (JOBS | VOTES | {"bench": benchmarking})[job](model, **{"checkpoint": tmp_path / "run"} | more)
 
     before = oracle.spent
     run.paid = lambda: oracle.spent - before
@@ -166,7 +256,7 @@ def test_a_run_that_is_killed_or_stopped_at_random_pays_for_nothing_twice(job, r
     requests, chance = fate.requests, random.Random(job)
     for attempt in range(sized(1, 20)):
         before = run.paid()
-        for life, error in enumerate([Killed, Killed, KeyboardInterrupt, Killed, Killed]):
+        for life, error in enumerate(ENDS):
             monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", chance.choice([0, 0.01, 30]))
             with fate.ending(chance.randint(3, max(3, requests // 6)), error, charged=chance.random() < 0.7):
                 run(job, resume=life > 0)
@@ -188,7 +278,7 @@ def test_votes_that_are_killed_or_stopped_at_random_are_bought_once(job, plugged
     for attempt in range(sized(1, 20)):
         before = run.paid()
         monkeypatch.setattr("zoracle.defense.ballots.time", SimpleNamespace(monotonic=lambda: next(clock)))
-        for life, error in enumerate([Killed, Killed, KeyboardInterrupt, Killed, Killed]):
+        for life, error in enumerate(ENDS):
             monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", chance.choice([0, 0.01, 30]))
             with (
                 contextlib.suppress(KeyboardInterrupt),
@@ -205,6 +295,114 @@ def test_votes_that_are_killed_or_stopped_at_random_are_bought_once(job, plugged
             assert torch.equal(resumed, whole) and price == 40 * 300
         else:
             assert torch.equal(resumed.votes, whole.votes) and resumed.evaluations == price
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        job if job in ("mezo", "bench") else pytest.param(job, marks=pytest.mark.full)
+        for job in [*JOBS, *VOTES, "bench"]
+    ],
+)
+def test_a_job_that_is_ended_at_any_of_its_calls_pays_what_an_unbroken_one_does(job, run, fate, monkeypatch, sized):
+    monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", 1000)
+    with fate.anywhere(float("inf"), None):
+        run(job, checkpoint=fate.folder / "whole")
+    calls, price, chance = fate.calls, run.paid(), random.Random(job)
+    for attempt in range(sized(1, 3)):
+        before, file = run.paid(), fate.folder / f"run{attempt}"
+        for error in ENDS:
+            monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", chance.choice([0, 1000]))
+            with fate.anywhere(chance.randrange(calls // 3), error):
+                run(job, checkpoint=file)
+        ended = run(job, checkpoint=file)
+        assert run.paid() - before == price and (job == "predict" or ended.evaluations == price), attempt
+
+
+def test_a_benchmark_is_finished_by_a_key_that_has_exactly_its_quote(run, fate, monkeypatch):
+    told = []
+    price = run("bench", checkpoint=fate.folder / "whole", progress=told.append).evaluations
+    requests, quote = fate.requests, told[0].quote
+    assert run.paid() == price <= quote
+    monkeypatch.setattr(OracleBackend, "remaining", lambda _: price + quote - 1 - run.paid())
+    with pytest.raises(BudgetExhausted):
+        run("bench")
+    monkeypatch.setattr(OracleBackend, "remaining", lambda _: price + quote - run.paid())
+    for error in ENDS:
+        with contextlib.suppress(KeyboardInterrupt), fate.ending(requests // 6, error):
+            run("bench")
+    assert run("bench").evaluations == price == run.paid() - price
+
+
+def test_a_benchmark_takes_in_what_another_has_measured_since_its_folder_was_opened(replicas, tmp_path):
+    early = Results.open(tmp_path)
+    with connect(replicas[0].address) as model:
+        price = benchmarking(model, tmp_path).evaluations
+        task = own_task(model, (X[:40], DATA[1][:40]), [300])
+        benchmark(task, early, {"mine": MeZO(rows=16, rate=1e-2)}, seeds=1, trials=1)
+        assert model.spent == price and early == Results.open(tmp_path)
+
+
+@pytest.mark.full
+def test_the_benchmark_of_defenses_pays_what_it_reports(replicas, fate, tmp_path_factory):
+    file = next(tmp_path_factory.getbasetemp().glob("resuming*/m.onnx"))
+    serving = {"ledger": str(file.with_name("ledger"))} | SIXTEEN_BITS
+    training, certifying = {"denoiser": DENOISER, "free_steps": 3}, {"n": 300, "n0": 20, "rows": 20}
+    trial = Trial(file, X, DATA, 0.5, 6000, serving=serving, training=training, certifying=certifying)
+    before, chance = replicas[0].spent, random.Random(0)
+    with contextlib.suppress(AssertionError):  # which `ending` raises once a life is long enough to finish
+        for error in itertools.cycle(ENDS):
+            with contextlib.suppress(KeyboardInterrupt), fate.ending(chance.randint(2, 9), error):
+                [*compared(trial, ["undefended", "focused"], fate.folder / "run")]
+    outcomes = compared(trial, ["undefended", "focused"], fate.folder / "run")
+    assert sum(each.evaluations + each.certifying_evaluations for each in outcomes) == replicas[0].spent - before
+
+
+@pytest.mark.full
+def test_the_shares_of_zo_grasp_are_bought_once(fate, tmp_path):
+    data = seeded(lambda: (torch.rand(8, 3, 32, 32), torch.randint(10, (8,))))
+    whole, broken = (scratch.Experiment("cnn", data, tmp_path / name, engine=SIXTEEN_BITS) for name in ("one", "run"))
+    with whole.model(simulate=False) as model:
+        scratch.shares(whole, model, "zo-grasp", 4)
+        price = model.spent
+        with fate.ending(2):
+            scratch.shares(broken, model, "zo-grasp", 4)
+        scratch.shares(broken, model, "zo-grasp", 4)
+        assert model.spent == 2 * price > 0
+
+
+def test_distilling_that_is_killed_or_stopped_at_random_spends_epsilon_once(fate, tmp_path, monkeypatch, sized):
+    """The run takes the data set's whole budget."""
+    send, chance = Teachers.send, random.Random(0)
+    monkeypatch.setattr(Teachers, "send", lambda *arguments: fate.strikes(lambda: send(*arguments)))
+    pool = X[:60, :4], torch.arange(60).where(torch.arange(60) < 3, -1)
+    for attempt in range(sized(1, 10)):
+        config, data_set = private_config(tmp_path, weights(24), epsilon=8)
+        with serve(config) as one, serve(config) as other:
+            in_turn = itertools.cycle([one, other])
+
+            def taught(seed, in_turn=in_turn, attempt=attempt):
+                with connect(next(in_turn).address) as model:
+                    return distill(model, "mlp", pool, 8.0, steps=8, seed=seed, answers=tmp_path / f"run{attempt}")
+
+            for seed, error in enumerate(chance.sample(ENDS, 3)):
+                with (
+                    contextlib.suppress(KeyboardInterrupt),
+                    fate.ending(chance.randint(1, 3), error, chance.random() < 0.7),
+                ):
+                    taught(seed)
+            assert taught(0).rows == one.spent
+        assert spent(data_set) == pytest.approx(mu_of(8, 1e-5) ** 2)
+
+
+def test_a_resumed_run_says_what_it_replays(run, fate, monkeypatch):
+    monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", 1000)
+    with fate.ending(20, charged=False):
+        run("mezo")
+    told, paid = [], run.paid()
+    with fate.ending(1):
+        run("mezo", progress=told.append)
+    assert f"replaying {paid - told[0].evaluations:,} that are paid for" in told[0].note
 
 
 @pytest.mark.parametrize("command", ["certify", "predict"])
@@ -276,6 +474,7 @@ def test_a_killed_run_may_go_on_under_another_budget(budget, run, fate):
 
 
 def test_answers_that_no_longer_fit_the_run_are_not_used_but_count_against_its_budget(run, fate, monkeypatch):
+    monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", 1000)
     with fate.ending(40, charged=False):
         run("auto")
     lost = run.paid()
@@ -343,7 +542,7 @@ def test_a_killed_runs_files_are_refused_by_another_run_and_so_is_a_journal_of_a
         assert journal.read_bytes() == content and run.paid() == paid
 
 
-@pytest.mark.parametrize("job", ["auto", "defend", "certify", "predict"])
+@pytest.mark.parametrize("job", ["auto", "defend", "certify", "predict", "bench"])
 def test_a_second_run_with_the_same_checkpoint_is_refused(job, run):
     refusals = []
 

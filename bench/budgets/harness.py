@@ -12,10 +12,10 @@ from ...client.methods.calibrating import Calibrating
 from ...client.methods.front_space import space_for
 from ...client.methods.spaces import dimension, weight_gauge
 from ...client.training.resuming import started
+from ...client.training.spending import journalled
 from ...client.tuning import Job, described
 from ...core.progress import Progress, Reporter, Watcher
-from ...core.storage import locked
-from ...protos.errors import BadFile, BudgetExhausted, InvalidArgument, Unreachable
+from ...protos.errors import BadFile, BudgetExhausted, InvalidArgument, NotPermitted, Unreachable, VersionMismatch
 from .results import Mark, Outcome, Purpose, Results
 from .rivals import Entry, Situation, as_entry, entries
 from .tasks import Task
@@ -47,19 +47,23 @@ def benchmark(
     if seeds < 1 or trials < 0 or not task.budgets or min(task.budgets) < 1:
         raise InvalidArgument("a benchmark needs a seed or more, no fewer than 0 trials, and budgets of at least 1")
     chosen = entries(()) if methods is None else {name: as_entry(method) for name, method in methods.items()}
-    bench, budgets = _Bench(task, results, progress), sorted({int(budget) for budget in task.budgets})
-    most = bench.cost(chosen, budgets, seeds, trials)
-    if (left := task.model.remaining) is not None and left < most:
-        raise BudgetExhausted(f"the benchmark costs up to {most:,} evaluations, and {left:,} are left; ask for less")
-    report, size = Reporter(progress), f"{len(chosen)} methods, {len(budgets)} budgets, {seeds} seeds"
-    report(task.name, quote=most, note=f"{task.name}: {size}: at most {most:,} evaluations")
-    bench.register()
-    for name, entry in chosen.items():
-        knobs = bench.tuned(name, entry, budgets[-1], trials)
-        for budget in budgets:
-            runs = [bench.outcome(name, entry, knobs, "scored", budget, seed) for seed in range(seeds)]
-            losses = ", ".join(f"{run.final_loss:.4g}" for run in runs)
-            report.note(task.name, f"  {name} at {budget:,}: {f'loss {losses}' if runs[0].curve else runs[0].status}")
+    with results.held():
+        bench, budgets = _Bench(task, results, progress), sorted({int(budget) for budget in task.budgets})
+        most = bench.cost(chosen, budgets, seeds, trials)
+        if (left := task.model.remaining) is not None and left < most - bench.begun(budgets[-1]):
+            raise BudgetExhausted(
+                f"the benchmark costs up to {most:,} evaluations, and {left:,} are left; ask for less"
+            )
+        report, size = Reporter(progress), f"{len(chosen)} methods, {len(budgets)} budgets, {seeds} seeds"
+        report(task.name, quote=most, note=f"{task.name}: {size}: at most {most:,} evaluations")
+        bench.register()
+        for name, entry in chosen.items():
+            knobs = bench.tuned(name, entry, budgets[-1], trials)
+            for budget in budgets:
+                runs = [bench.outcome(name, entry, knobs, "scored", budget, seed) for seed in range(seeds)]
+                losses = ", ".join(f"{run.final_loss:.4g}" for run in runs)
+                ending = f"loss {losses}" if runs[0].curve else runs[0].status
+                report.note(task.name, f"  {name} at {budget:,}: {ending}")
 
 
 def search(start: Mapping[str, float], trials: int, loss: Callable[[dict[str, float]], float]) -> dict[str, float]:
@@ -110,6 +114,15 @@ class _Bench:
                 total += left * (budgets[-1] + _CHECKS * len(task.validation))
         return total
 
+    def begun(self, budget: int) -> int:
+        """The most that a stopped benchmark may have paid already for the part that it was at."""
+        task = self._task
+        if not any((self._results.folder / "work").glob("*.checkpoint")):
+            return 0
+        if task.name not in self._results.tasks:
+            return _CALIBRATION_BUDGET // 4
+        return budget + _CHECKS * max(len(task.test), len(task.validation))
+
     def register(self) -> None:
         """Rivals are told, at no charge, whether the loss is noisy, and the μ that stands clear of that."""
         task, about = self._task, self._task.model.description
@@ -118,7 +131,8 @@ class _Bench:
                 task.model, "", choose_method("auto", about)[1], task.train, task.test, task.loss, 0
             ).setting(None)
             space = None if about.tunable else space_for(setting, None)
-            found, _ = Calibrating(setting, _CALIBRATION_BUDGET).run(task.model, space.gauge if space else weight_gauge)
+            with journalled(task.model, checkpoint := self._checkpoint("calibration")) as model:
+                found, _ = Calibrating(setting, _CALIBRATION_BUDGET).run(model, space.gauge if space else weight_gauge)
             self._results.tasks[task.name] = {
                 "about": task.about,
                 "fingerprint": task.fingerprint,
@@ -128,8 +142,10 @@ class _Bench:
                 "dimension": dimension(about, space),
                 "rows": [len(task.train), len(task.validation), len(task.test)],
                 "noisy_mu": None if found is None or found.smooth else found.clear_mu,
+                "evaluations": model.tag and model.tag.evaluations,
             }
             self._results.save()
+            checkpoint.unlink(missing_ok=True)
 
     def tuned(self, name: str, entry: Entry, budget: int, trials: int) -> dict[str, float]:
         method = self._method(entry, budget, {})
@@ -149,16 +165,18 @@ class _Bench:
             return made[0]
         held = task.validation if purpose == "trial" else task.test
         job = Job(model, name, choose_method(method, model.description)[1], task.train, held, task.loss, seed, True)
-        key = hashlib.sha256(repr((task.fingerprint, wanted.place, wanted.setting)).encode()).hexdigest()
-        checkpoint = self._results.folder / "work" / f"{key[:16]}.checkpoint"
-        with locked(checkpoint):
-            found = replace(wanted, **self._run(job, budget, checkpoint))
+        checkpoint = self._checkpoint(wanted.place, wanted.setting)
+        found = replace(wanted, **self._run(job, budget, checkpoint))
         if purpose == "scored":
             runs[:] = [replace(run, purpose="superseded") if run.place == wanted.place else run for run in runs]
         runs.append(found)
         self._results.save()
         checkpoint.unlink(missing_ok=True)
         return found
+
+    def _checkpoint(self, *part: object) -> Path:
+        key = hashlib.sha256(repr((self._task.fingerprint, *part)).encode()).hexdigest()
+        return self._results.folder / "work" / f"{key[:16]}.checkpoint"
 
     def _tell(self, progress: Progress) -> None:
         """The benchmark has given its own quote, which covers each run's."""
@@ -182,6 +200,8 @@ class _Bench:
         status, reason = run.advance(self._tell, checkpoint)
         if status in _STOPS:
             raise _STOPS[status](f"{reason}; run the same benchmark again to go on")
+        if isinstance(run.stopped_by, BadFile | NotPermitted | VersionMismatch):
+            raise run.stopped_by  # no fault of the method's, so the run must not count as its failure
         curve = [
             Mark(
                 p.evaluations,

@@ -23,8 +23,9 @@ _TERMS = (
 
 def write_report(results: Results, target: float | None = None) -> list[Summary]:
     """`target` is an accuracy or, for a task without one, a loss; by default where the best peer ended."""
-    summaries = [summarised(results, task, target) for task in results.tasks if grouped(results, task)]
-    results.save(summaries)
+    with results.held():
+        summaries = [summarised(results, task, target) for task in results.tasks if grouped(results, task)]
+        results.save(summaries)
     _write_csv(results)
     with charts.styled():
         parts = [tag("p", _TERMS), *_overview(summaries)]

@@ -1,12 +1,14 @@
 """All that a benchmark has measured. It lives in `results.json`, from which a later one goes on."""
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ...core.storage import PathLike, replacing
+from ...core.storage import PathLike, locked, replacing
 from ...protos.errors import BadFile
 
 FORMAT, FORMAT_VERSION = "zoracle.budgets", 1
@@ -65,6 +67,7 @@ class Results:
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
     runs: list[Outcome] = field(default_factory=list)
     studies: dict[str, Any] = field(default_factory=dict)
+    _stored: bytes | None = field(default=None, repr=False, compare=False)  # the file, as it was last seen
 
     @staticmethod
     def open(folder: PathLike, force: bool = False) -> "Results":
@@ -72,26 +75,36 @@ class Results:
         folder = Path(folder)
         try:
             (folder / "work").mkdir(parents=True, exist_ok=True)
-            for saved in [*(folder / "work").rglob("*")] if force else ():
-                if saved.suffix in (".checkpoint", ".votes"):
-                    saved.unlink()
+            with locked(folder / FILES[0] if force else None):
+                for saved in [*(folder / "work").rglob("*")] if force else ():
+                    if saved.suffix in (".checkpoint", ".votes", ".journal"):
+                        saved.unlink()
+            stored = _stored(folder)
         except OSError as error:
             raise BadFile(f"cannot use {folder} as a folder: {error.strerror}") from None
         file, there = folder / FILES[0], [name for name in FILES if (folder / name).exists()]
         if force or not there:
-            return Results(folder)
+            return Results(folder, _stored=stored)
         try:
-            saved = json.loads(file.read_text("utf-8-sig"))
+            saved = json.loads(stored or b"")
             if saved["format"] != FORMAT:
                 raise KeyError("format")
             if (version := saved["version"]) <= FORMAT_VERSION:
                 runs = [Outcome(**run | {"curve": [Mark(*mark) for mark in run["curve"]]}) for run in saved["runs"]]
-                return Results(folder, dict(saved["tasks"]), runs, dict(saved["studies"]))
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+                return Results(folder, dict(saved["tasks"]), runs, dict(saved["studies"]), stored)
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise BadFile(
                 f"{folder / there[0]} is not from this benchmark; choose another folder, or add --force"
             ) from None
         raise BadFile(f"{file} has format {version}; upgrade zoracle to read it")
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other benchmarks out of the folder, and take in what they have measured since it was opened."""
+        with locked(self.folder / FILES[0]):
+            if _stored(self.folder) not in (self._stored, None):
+                vars(self).update(vars(Results.open(self.folder)))
+            yield
 
     def save(self, summary: Any = None) -> None:
         fields = {"format": FORMAT, "version": FORMAT_VERSION, "summary": summary, "tasks": self.tasks}
@@ -99,4 +112,9 @@ class Results:
         # JSON has no NaN or infinity.
         plain = json.loads(json.dumps(fields, default=asdict), parse_constant=lambda _: None)
         with replacing(self.folder / FILES[0]) as partial:
-            partial.write_text(json.dumps(plain), "utf-8")
+            partial.write_bytes(stored := json.dumps(plain).encode())
+        self._stored = stored
+
+
+def _stored(folder: Path) -> bytes | None:
+    return (folder / FILES[0]).read_bytes() if (folder / FILES[0]).exists() else None

@@ -22,11 +22,12 @@ class Study:
 
 def study(name: str, results: Results, quick: bool = False, seeds: int = 1) -> None:
     """Add one of `STUDIES` to the results, unless they have it, and at this size or a larger one."""
-    known = results.studies.get(name)
-    if known is None or known["quick"] > quick or (known["quick"] == quick and known["seeds"] < seeds):
-        (folder := results.folder / "work" / f"{name}{'-quick' * quick}").mkdir(exist_ok=True)
-        results.studies[name] = STUDIES[name].measure(folder, quick, seeds) | {"quick": quick, "seeds": seeds}
-        results.save()
+    with results.held():
+        known = results.studies.get(name)
+        if known is None or known["quick"] > quick or (known["quick"] == quick and known["seeds"] < seeds):
+            (folder := results.folder / "work" / f"{name}{'-quick' * quick}").mkdir(exist_ok=True)
+            results.studies[name] = STUDIES[name].measure(folder, quick, seeds) | {"quick": quick, "seeds": seeds}
+            results.save()
 
 
 def _certified(folder: Path, quick: bool, seeds: int) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from ...client import (
 )
 from ...client.data import labelled_rows
 from ...client.estimating.shares import grasp_scores, strongest
-from ...core.storage import replacing
+from ...client.training.spending import journalled
+from ...core.storage import locked, replacing
 from ...protos.errors import InvalidArgument
 from .experiment import Experiment
 
@@ -25,15 +26,26 @@ def shares(experiment: Experiment, model: RemoteModel, way: str, rows: int = 250
     """Each tensor's share of the probes at 90% sparsity. "grasp" takes Hg from autograd, as no client could."""
     if way not in SHARES:
         raise InvalidArgument(f"there are no shares {way!r}; choose {', '.join(SHARES)}")
-    net, offset = experiment.net(), model.zero_offset()
+    offset = model.zero_offset()
     pruned = {name: x.numel() for name, x in offset.items() if x.ndim > 1}
     if "grasp" not in way:
         even = dict.fromkeys(pruned, DENSITY)
         return dict.fromkeys(offset, 1.0) | (
             even if way == "uniform" else root_shares(pruned, round(DENSITY * sum(pruned.values())))
         )
-    if (file := experiment.path(f"{way}-{rows}.json")).exists():
+    with locked(file := experiment.path(f"{way}-{rows}.json")):
+        if not file.exists():
+            with journalled(model, answers := experiment.path(f"{way}-{rows}.checkpoint")) as paying:
+                found = _grasped(experiment, paying, way, rows)
+            with replacing(file) as written:
+                written.write_text(json.dumps(found))
+            answers.unlink(missing_ok=True)
         return dict(json.loads(file.read_text()))
+
+
+def _grasped(experiment: Experiment, model: RemoteModel, way: str, rows: int) -> dict[str, float]:
+    net, offset = experiment.net(), model.zero_offset()
+    pruned = [name for name, x in offset.items() if x.ndim > 1]
     data = labelled_rows(experiment.data, model.description, experiment.options)
     inputs, y = data.take(torch.from_numpy(np.random.default_rng(experiment.seed).permutation(len(data))[:rows]))
     assert y is not None
@@ -45,10 +57,7 @@ def shares(experiment: Experiment, model: RemoteModel, way: str, rows: int = 250
     else:
         objective, fresh = model.objective(inputs, y), way.endswith("fresh")
         scores = grasp_scores(offset, objective, weights=model.weights(), seed=experiment.seed, fresh=fresh)
-    found = {name: len(kept) / offset[name].numel() for name, kept in strongest(offset, scores, DENSITY).items()}
-    with replacing(file) as written:
-        written.write_text(json.dumps(found))
-    return found
+    return {name: len(kept) / offset[name].numel() for name, kept in strongest(offset, scores, DENSITY).items()}
 
 
 def misplaced(found: Mapping[str, float], reference: Mapping[str, float], model: RemoteModel) -> float:

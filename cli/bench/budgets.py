@@ -55,6 +55,7 @@ def budgets(
         raise typer.BadParameter("options of data and connections need an ADDRESS or a MODEL.onnx")
     from ...bench.budgets import Results, benchmark, built_in, harness, own_task, report, rivals, studies
     from ...client import DataOptions
+    from ...core.storage import locked
 
     for given, known in ((task, built_in.TASKS), (study, studies.STUDIES)):
         if unknown := [name for name in given or () if name not in known]:
@@ -76,20 +77,22 @@ def budgets(
                 yield one
 
     output.require_folder(out)
-    results = Results.open(out, force)
-    try:
-        with contextlib.closing(tasks()) as each:  # type: ignore[type-var]
-            for one in each:
-                with shown() as progress:
-                    benchmark(one, results, methods, seeds=seeds, trials=trials, progress=progress)
-        for name in study or ():
-            output.say(f"studying {name}")
-            studies.study(name, results, quick, 1 if quick else seeds)
-    except KeyboardInterrupt:
-        output.say(f"interrupted; {output.to_go_on(force)}")
-        raise typer.Exit(INTERRUPTED) from None
-    finally:
-        summaries = report.write_report(results, target) if results.runs or results.studies else []
+    out.mkdir(exist_ok=True)
+    with locked(out / "report.html"):
+        results = Results.open(out, force)
+        try:
+            with contextlib.closing(tasks()) as each:  # type: ignore[type-var]
+                for one in each:
+                    with shown() as progress:
+                        benchmark(one, results, methods, seeds=seeds, trials=trials, progress=progress)
+            for name in study or ():
+                output.say(f"studying {name}")
+                studies.study(name, results, quick, 1 if quick else seeds)
+        except KeyboardInterrupt:
+            output.say(f"interrupted; {output.to_go_on(force)}")
+            raise typer.Exit(INTERRUPTED) from None
+        finally:
+            summaries = report.write_report(results, target) if results.runs or results.studies else []
     lines = [report.VERDICT_HEADS, *report.verdicts(summaries)] if summaries else []
     text = [output.columns(lines)] if lines else []
     fields = {"report": str(out / "report.html"), "tasks": [asdict(summary) for summary in summaries]}

@@ -28,7 +28,9 @@ def latency(
         name: f"median {t.median_ms:.2f} ms, p99 {t.p99_ms:.2f} ms, {t.calls_a_second:,.0f} calls a second"
         for name, t in timings.items()
     }
-    output.result({name: asdict(timing) for name, timing in timings.items()}, as_json, output.table(output.spaced(lines)))
+    output.result(
+        {name: asdict(timing) for name, timing in timings.items()}, as_json, output.table(output.spaced(lines))
+    )
 
 
 @service.command()

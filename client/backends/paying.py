@@ -10,6 +10,7 @@ from ...core.offset import Offset
 from ...core.query import Answer, Query
 from ...protos import oracle_pb2 as pb
 from .backend import Backend
+from .transport import OracleBackend
 from .waiting import use_the_wait
 
 
@@ -28,9 +29,12 @@ class Tag:
     def ask(self, backend: Backend, query: Query) -> Answer:
         self.queries += 1
         request_id = f"{self.name}/{self.queries}"
+        if self.journal is not None and isinstance(backend, OracleBackend):
+            backend = backend.splitting(self._parallel(self.journal, backend.parallel))
         if self.journal is None:
             answer = _bought(backend, query, request_id)
         elif (found := self.journal.find(key := f"{request_id} {_digest(query)}")) is None:
+            self.journal.sync()
             answer = _bought(backend, query, request_id)
             self.journal.add(key, query.evaluations, answer.to_proto().SerializeToString())
         else:
@@ -38,6 +42,13 @@ class Tag:
             answer = Answer.from_proto(pb.QueryReply.FromString(found))
         self.evaluations += query.evaluations
         return answer
+
+    def _parallel(self, journal: Journal, now: int) -> int:
+        """A query is a repeat only if it is split as before, so a series keeps the replicas that it began with."""
+        if (before := journal.find(key := f"{self.name} replicas")) is not None:
+            return int(before)
+        journal.add(key, 0, b"%d" % now)
+        return now
 
 
 def _bought(backend: Backend, query: Query, request_id: str) -> Answer:

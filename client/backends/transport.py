@@ -1,5 +1,6 @@
 """The backend for a zoracle oracle."""
 
+import copy
 import itertools
 import math
 import threading
@@ -57,7 +58,7 @@ class OracleBackend:
         reply = replicas.call(lambda r: r.stub.Describe(asked, FREE_CALL_SECONDS, metadata), patient=False)
         self.description = Description.from_proto(reply)
         self._model = pb.ModelRequest(model=self.description.name, version=self.description.version)
-        self._parallel = parallel or max(len(replicas.members), self.description.replicas)
+        self.parallel = parallel or max(len(replicas.members), self.description.replicas)
         self._bases = Bases()
         self._ceiling = 0.0  # what the meter would read at the end of the owner's budget, when that was last asked
 
@@ -74,8 +75,8 @@ class OracleBackend:
         return {name: torch.cat(parts[name]).view(tensor.shape) for name, tensor in self.description.tunable.items()}
 
     def ask(self, query: Query, request_id: str) -> Answer:
-        parts = list(pieces(query, self.description, self._parallel))
-        stop = Stop() if self._parallel > 1 and len(parts) > 1 and self._affordable(query.evaluations) else None
+        parts = list(pieces(query, self.description, self.parallel))
+        stop = Stop() if self.parallel > 1 and len(parts) > 1 and self._affordable(query.evaluations) else None
 
         def answer(number: int, piece: Piece, to_follow: int = 0) -> list[Answer]:
             return [*map(piece.placed, self._answer(_Request(piece.query, f"{request_id}/{number}", stop, to_follow)))]
@@ -89,7 +90,7 @@ class OracleBackend:
             costs = itertools.accumulate(piece.query.evaluations for piece in parts)
             in_turn = zip(itertools.count(), parts, (query.evaluations - cost for cost in costs))
             return assembled(query, [block for part in in_turn for block in answer(*part)])
-        with ThreadPoolExecutor(self._parallel, "zoracle-request") as threads:
+        with ThreadPoolExecutor(self.parallel, "zoracle-request") as threads:
             futures = [threads.submit(answer, *part) for part in enumerate(parts)]
             try:
                 use_the_wait(query.evaluations)
@@ -100,6 +101,14 @@ class OracleBackend:
                 threads.shutdown(wait=False, cancel_futures=True)
                 stop.set()
         return assembled(query, [block for future in futures for block in future.result()])
+
+    def splitting(self, parallel: int) -> "OracleBackend":
+        """Give a view of this connection that splits queries as it would for so many requests at once."""
+        if parallel == self.parallel:
+            return self
+        view = copy.copy(self)
+        view.parallel = parallel
+        return view
 
     def close(self) -> None:
         self._replicas.close()

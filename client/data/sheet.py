@@ -146,7 +146,9 @@ def _has_header(head: list[Record], options: DataOptions, source: str) -> bool:
     return False
 
 
-def _even(records: Iterable[Record], width: int, header: Record | None, source: str, passed: list[int]) -> Iterator[Record]:
+def _even(
+    records: Iterable[Record], width: int, header: Record | None, source: str, passed: list[int]
+) -> Iterator[Record]:
     for record in records:
         line, cells = record
         # Files that were joined with cat repeat their header.

@@ -134,8 +134,8 @@ def _sorted_classes(names: list[str], codes: Array, classes: int, options: DataO
             raise WrongLabel(f"{place}, and the classes {some(names)} may hold a slip; correct it, or {remedy}")
         if stray := [label for label, name in enumerate(names) if _NO_CLASS.fullmatch(name)]:
             raise WrongLabel(
-                f"{where(first(codes == stray[0]))} has the class {names[stray[0]]!r}, which may be none of the model's "
-                f"and would shift the others; take its rows out and {remedy}, or to 'sorted' if it is a class"
+                f"{where(first(codes == stray[0]))} has the class {names[stray[0]]!r}, which may be none of the "
+                f"model's and would shift the others; take its rows out and {remedy}, or to 'sorted' if it is a class"
             )
         if names != sorted(names, key=_as_people_sort):
             raise WrongLabel(

@@ -57,6 +57,7 @@ class Run:
         self._model, self.learner, self._judge = model, learner, judge
         self._budget, self.first_budget, self.identity, self._free_steps = budget, budget, dict(identity), free_steps
         self._ready = False
+        self.stopped_by: BaseException | None = None
         self.record = Record(learner)
         self._account = Account(model, Journal(), Spent())
         self._followed = budget  # the budget by whose plan the journal's answers were asked for
@@ -82,9 +83,12 @@ class Run:
     def advance(self, progress: Watcher | None, path: PathLike | None) -> tuple[Status, str]:
         """As `train`, but it gives only how the run ended, and why."""
         plan, report = self.plan, Reporter(progress)
+        note = plan.described(self.record.steps)
+        if paid := self._account.journal.evaluations:
+            note += f"; first replaying {paid:,} that are paid for, at no charge"
         with saving(path, self._checkpoint, self._account.journal) as save:
             try:
-                self._report(report, plan, note=plan.described(self.record.steps), quote=plan.evaluations)
+                self._report(report, plan, note=note, quote=plan.evaluations)
                 for plan in itertools.chain(self._caught_up(save), self._units(self._budget)):
                     if self.record.steps:
                         save()
@@ -95,6 +99,7 @@ class Run:
                 status = next(_STOPS[kind] for kind in _STOPS if isinstance(error, kind))
                 if status == "failed" and not self.record.steps:
                     raise  # there is no work to keep
+                self.stopped_by = error
                 return status, str(error)
         return "finished", ""
 

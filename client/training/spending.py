@@ -1,9 +1,13 @@
 """What a run has spent, counted a unit of work at a time."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...core.checkpoint import Checkpoint, saving
 from ...core.journal import Journal
+from ...core.storage import PathLike
 from ..backends.paying import Tag
 from ..model import RemoteModel
 
@@ -53,3 +57,15 @@ class Account:
 
     def _now(self) -> tuple[float, int]:
         return time.monotonic(), self._model.backend.meter.bytes_sent
+
+
+@contextlib.contextmanager
+def journalled(model: RemoteModel, path: PathLike) -> Iterator[RemoteModel]:
+    """Give a view for one unit of work outside a run, whose answers are kept at `path` and not bought again.
+
+    The caller holds a lock, names `path` after the model's version, and removes it once the result is stored.
+    """
+    saved = Checkpoint.at(path)
+    journal = saved.journal if saved and saved.journal else Journal()
+    with saving(path, lambda: Checkpoint({}, {}, journal=journal.copy()), journal):
+        yield model.tagged(Tag(journal.name, journal))

@@ -350,12 +350,13 @@ def test_the_benchmark_of_defenses_pays_what_it_reports(replicas, fate, tmp_path
     training, certifying = {"denoiser": DENOISER, "free_steps": 3}, {"n": 300, "n0": 20, "rows": 20}
     trial = Trial(file, X, DATA, 0.5, 6000, serving=serving, training=training, certifying=certifying)
     before, chance = replicas[0].spent, random.Random(0)
-    with contextlib.suppress(AssertionError):  # which `ending` raises once a life is long enough to finish
-        for error in itertools.cycle(ENDS):
-            with contextlib.suppress(KeyboardInterrupt), fate.ending(chance.randint(2, 9), error):
-                [*compared(trial, ["undefended", "focused"], fate.folder / "run")]
-    outcomes = compared(trial, ["undefended", "focused"], fate.folder / "run")
-    assert sum(each.evaluations + each.certifying_evaluations for each in outcomes) == replicas[0].spent - before
+    outcomes = functools.partial(compared, trial, ["undefended", "focused"], fate.folder / "run")
+    for error in ENDS:
+        with contextlib.suppress(KeyboardInterrupt), fate.ending(chance.randint(2, 4), error):
+            [*outcomes()]
+    with contextlib.ExitStack() as later:
+        [*outcomes(lambda now: now.stage == "certifying focused" and later.enter_context(fate.ending(2)))]
+    assert sum(each.evaluations + each.certifying_evaluations for each in outcomes()) == replicas[0].spent - before
 
 
 @pytest.mark.full

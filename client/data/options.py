@@ -49,7 +49,7 @@ class DataOptions:
     """Whether torchvision may download a data set that is missing."""
     # A fingerprint holds these options' repr, and covers the columns that were read anyway.
     ignore: str | None = field(default=None, repr=False)
-    """Columns, arrays, keys, or files and folders in a folder of images, to pass over, where the data has them."""
+    """Columns, arrays, keys, or names at the top of a folder of images, to pass over where the data has them."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -1,6 +1,7 @@
 """Files that must not change while their rows are in use."""
 
 import contextlib
+import io
 import os
 import threading
 import weakref
@@ -62,7 +63,7 @@ class FileArray:
         self._offset = offset
         self._stamp = Stamp.of(str(path))
         self._lock = threading.Lock()
-        self._file = path.open("rb")
+        self._file = io.BufferedReader(io.FileIO(path), 1)  # it fills what it is given, and reads no further
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:

@@ -37,7 +37,7 @@ def read_npz(path: Path, model: Description, options: DataOptions) -> ArrayRows:
                 keys, label = pick(list(members), model, options, str(path))
             inputs = {name: _member(path, archive, members[key]) for name, key in keys.items()}
             targets = None if label is None else _member(path, archive, members[label])
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # the last, if encrypted or packed oddly
         raise BadFile(f"{path} is damaged, or is not a .npz file: {error}") from None
     if isinstance(targets, FileArray):
         targets = targets[np.arange(len(targets))]

@@ -16,7 +16,7 @@ from ..data import Data, DataOptions, Rows
 from ..data.arrays import ArrayRows
 from ..data.datasets import DatasetRows, has_random_access
 from ..data.fields import as_array, split
-from ..data.items import is_picture, stacked_targets
+from ..data.items import Collator, is_picture, stacked_targets
 from ..data.rows import Array, Batch, among, concatenated, digest
 from ..data.sheet import open_sheet
 from ..data.sources import Location, holds_arrays
@@ -159,10 +159,10 @@ class _CheckedRows(DatasetRows):
     Nothing is lost by that refusal: a teacher reads a row once, so it would see only one draw.
     """
 
-    def _raw(self, indices: Array) -> tuple[dict[str, torch.Tensor], Array | None]:
+    def _raw(self, indices: Array, collator: Collator | None = None) -> tuple[dict[str, torch.Tensor], Array | None]:
         xs, ys = [], []
         for index in indices.reshape(-1, 1):
-            inputs, y = super()._raw(index)
+            inputs, y = super()._raw(index, collator)
             again, y_again = super()._raw(index)
             ((name, x),) = inputs.items()
             if not torch.equal(x, again[name]) or digest(y) != digest(y_again):

@@ -1,7 +1,6 @@
 """Made-up batches that a model accepts, for finding out how it behaves."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,7 +9,6 @@ from .description import FREE, Input
 
 ROWS = 3
 _LIKELY_SIZES = (32, 224, 28, 8, 3, 1)
-_FEW_VALUES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,14 @@ class Trial:
             batch[spec.name] = values.to(dtype)
         return batch
 
-    def resized(self) -> Iterator["Trial"]:
-        """With the free dimensions doubled and halved, the cheaper first. A size that may be of channels stays."""
-        small = all(math.prod(spec.shape) <= _FEW_VALUES for spec in self.sized)
-        for factor in (2, 0.5) if small else (0.5, 2):
-            sized = []
-            for free, spec in zip(self.inputs, self.sized, strict=True):
-                sizes = zip(free.shape, spec.shape, strict=True)
-                shape = tuple(int(size * factor) if n == FREE and size > 3 else size for n, size in sizes)
-                sized.append(replace(spec, shape=shape))
-            if tuple(sized) != self.sized:
-                yield replace(self, sized=tuple(sized))
+    def scaled(self, names: Collection[str], factor: float) -> "Trial":
+        """With the free dimensions of these inputs so many times as long. A size that may be of channels stays."""
+        sized = []
+        for free, spec in zip(self.inputs, self.sized, strict=True):
+            sizes = zip(free.shape, spec.shape, strict=True)
+            shape = tuple(int(size * factor) if n == FREE and size > 3 else size for n, size in sizes)
+            sized.append(replace(spec, shape=shape) if spec.name in names else spec)
+        return replace(self, sized=tuple(sized))
 
     def wider(self) -> dict[str, torch.Tensor]:
         """Floats lie in −1..2, which moves any range or statistic that is taken over a batch."""

@@ -84,13 +84,17 @@ def _version(function: Callable[..., Any], where: str | Callable[..., Any]) -> s
     counts alone, since its file is the owner's whole program.
     """
     code = getattr(function, "__qualname__", type(function).__qualname__)
-    with contextlib.suppress(OSError, TypeError, SyntaxError):  # it is compiled, or was typed at a prompt
+    with contextlib.suppress(
+        OSError, TypeError, SyntaxError, LookupError, AttributeError
+    ):  # it is compiled, or was typed at a prompt
         if callable(where):
             code += inspect.getsource(function)
         else:
             source, _, attribute = where.rpartition(":")
-            file = source if source.endswith(".py") else inspect.getfile(sys.modules[function.__module__])
-            code += attribute + ast.unparse(ast.parse(Path(file).read_bytes()))
+            # A module may only pass on a function of another, or wrap it in a partial.
+            modules = dict.fromkeys([source, getattr(function, "func", function).__module__])
+            files = [source] if source.endswith(".py") else [inspect.getfile(sys.modules[name]) for name in modules]
+            code += attribute + "".join(ast.unparse(ast.parse(Path(file).read_bytes())) for file in files)
     digest = hashlib.sha256(code.encode())
     for numbers in _numbers(function, frozenset()):
         digest.update(numbers)

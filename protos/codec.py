@@ -41,8 +41,7 @@ def decode(message: pb.Tensor, what: str, lifted: Lifted | None = None) -> torch
     if len(sizes) > MAX_RANK:
         raise WrongShape(f"{what} has {len(sizes)} dimensions; the limit is {MAX_RANK}")
     dtype, stored = _NUMPY[name]
-    shape, sent = sizes[:], message.data
-    data = lifted.data.pop(sent, sent) if lifted and lifted.data else sent
+    shape, data = sizes[:], lifted.take(message.data) if lifted else message.data
     # An empty tensor could otherwise claim dimensions whose product overflows.
     plausible = min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < 1 << 40
     if not plausible or math.prod(shape) * dtype.itemsize != len(data):

@@ -14,7 +14,7 @@ from wire import serving
 
 from zoracle.client import connect
 from zoracle.oracle import serve
-from zoracle.oracle.ledger import Database, Ledger, Order, usage
+from zoracle.oracle.ledger import Database, DataSets, Ledger, Order, usage
 from zoracle.oracle.ledger import database as databases
 from zoracle.protos import errors
 
@@ -22,7 +22,7 @@ from zoracle.protos import errors
 @pytest.fixture(autouse=True)
 def hasty(monkeypatch):
     monkeypatch.setattr(databases, "_WAIT_SECONDS", 0.2)
-    monkeypatch.setattr(databases, "_POSTGRESQL_SESSION", ("SET statement_timeout = '0.2s'",))
+    monkeypatch.setattr(databases, "_POSTGRESQL_SESSION", ("SET lock_timeout = '0.2s'",))
     monkeypatch.setattr("zoracle.oracle.server.server._WATCH_SECONDS", 0.05)
 
 
@@ -97,3 +97,11 @@ def test_a_refund_that_the_ledger_was_down_for_is_written_once_when_it_is_back(l
         wait_until(lambda: book.refund(charge, 20) or not book.owed)
         book.refund(charge, 20)  # as after a commit whose outcome was lost
         assert book.spent == 10
+
+
+def test_a_probe_notices_a_reader_that_would_block_a_charge(tmp_path):
+    with Database(ledger := str(tmp_path / "ledger")) as database:
+        DataSets(database).create("d", 1.0, 1e-5)
+        with contextlib.closing(sqlite3.connect(ledger)) as reader, pytest.raises(errors.LedgerDown, match="locked"):
+            reader.execute("BEGIN").execute("SELECT * FROM zoracle_charges").fetchall()
+            Ledger(database).probe()

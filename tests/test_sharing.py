@@ -23,6 +23,7 @@ from zoracle.oracle import serve
 from zoracle.oracle.hardware import Hardware
 from zoracle.oracle.ledger import PERMISSIONS, Keys
 from zoracle.oracle.queries.chooser import Choice
+from zoracle.oracle.queries.plan import plan
 from zoracle.oracle.server import guard, scheduler, streaming
 from zoracle.oracle.server.admission import Queue
 from zoracle.protos import codec, errors, parsing
@@ -247,6 +248,70 @@ def test_attention_is_known_to_grow_with_the_square_of_the_length(tmp_path):
         with pytest.raises(errors.TooLarge, match="do not fit in the oracle's memory"):
             model.predict(x)
         assert model.predict(x[:, :1000]) == stock_outputs(file, x[:, :1000])[0].argmax() and server.spent == 1
+
+
+_GROWING = {
+    "unpadded convolutions": (
+        """g (float[N, 1, H, W] x) => (float[N, 64] y) {
+        a = MaxPool<kernel_shape = [29, 29], strides = [4, 4]>(x) big = Conv(a, k) p = GlobalAveragePool(big)
+        y = Flatten(p) }""",
+        {"k": torch.ones(64, 1, 1, 1)},
+        {"x": (1, 1000, 1000)},
+        64 * 243**2,
+    ),
+    "attention among patches": (
+        """g (float[N, 1, H, W] x) => (float[N, 2] y) {
+        a = Conv<strides = [16, 16]>(x, k) t = Reshape(a, flat) u = Transpose<perm = [0, 2, 1]>(t) big = MatMul(u, t)
+        v = MatMul(t, big) y = ReduceMean<keepdims = 0>(v, last) }""",
+        {"k": torch.ones(2, 1, 16, 16), "flat": torch.tensor([0, 2, -1]), "last": torch.tensor([2])},
+        {"x": (1, 1024, 1024)},
+        4096**2,
+    ),
+    "an image beside a sequence": (
+        """g (float[N, 1, H, W] x, float[N, L, 2] s) => (float[N, 2] y) {
+        u = Transpose<perm = [0, 2, 1]>(s) big = MatMul(s, u) v = MatMul(u, big) m = ReduceMean<keepdims = 0>(v, last)
+        p = GlobalAveragePool(x) f = Flatten(p) y = Add(m, f) }""",
+        {"last": torch.tensor([2])},
+        {"x": (1, 32, 32), "s": (14_000, 2)},
+        14_000**2,
+    ),
+    "a sequence padded to whole windows": (
+        """g (float[N, 1, L] x) => (float[N, 64] y) {
+        l = Shape<start = 2>(x) n = Neg(l) more = Mod(n, window) pads = Concat<axis = 0>(zeros, more) a = Pad(x, pads)
+        big = Conv(a, k) p = GlobalAveragePool(big) y = Flatten(p) }""",
+        {"k": torch.ones(64, 1, 1), "window": torch.tensor([128]), "zeros": torch.zeros(5, dtype=torch.int64)},
+        {"x": (1, 128_000)},
+        64 * 128_000,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", _GROWING)
+def test_the_largest_tensor_of_a_large_row_is_foreseen(name, tmp_path):
+    text, weights, shapes, largest = _GROWING[name]
+    with serve(write_graph(tmp_path / "m.onnx", text, weights), output_kind="logits", path="general") as server:
+        rows = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
+        assert 0.6 * largest <= server.models["m"].prepared.survey.row_sizes(rows).largest <= 4 * largest
+
+
+def test_a_long_recurrent_row_is_not_light(tmp_path):
+    text = """g (float[N, L, 1] x) => (float[N, 64] y) {
+        t = Transpose<perm = [1, 0, 2]>(x) "", h = RNN<hidden_size = 64>(t, w, r) y = Squeeze(h, first) }"""
+    weights = {"w": torch.ones(1, 64, 1), "r": torch.eye(64)[None], "first": torch.tensor([0])}
+    with serve(write_graph(tmp_path / "m.onnx", text, weights), output_kind="logits") as server:
+        queries = (Query({"x": torch.zeros(1, length, 1)}, want_labels=True) for length in (20, 20_000))
+        assert [plan(server.models["m"], query).light for query in queries] == [True, False]
+
+
+def test_a_repeat_is_free_whether_its_large_offset_travels_whole_or_is_cached(net_file, batch, monkeypatch):
+    monkeypatch.setattr(parsing, "_MOST_FIELDS", 1000)
+    monkeypatch.setattr(parsing, "_LARGE_MESSAGE", 4000)
+    with served(net_file, tunable="*") as model:
+        offset = Offset({name: torch.ones(tensor.shape) / 99 for name, tensor in model.description.tunable.items()})
+        query = Query({model.description.inputs[0].name: batch[0]}, batch[1], "cross_entropy", offset, want_losses=True)
+        assert replace(query, offset=Offset()).to_proto().ByteSize() < 3500 < 4000 < query.to_proto().ByteSize()
+        first, second = (model.backend.ask(query, "one id").losses for _ in range(2))
+        assert model.spent == 12 and torch.equal(first, second)
 
 
 def test_the_size_of_a_request_follows_the_memory(net_file):

@@ -113,7 +113,7 @@ class Ledger:
         # Only a commit shows that a disk takes the write. Otherwise an idle oracle leaves the file alone, since any
         # commit makes a running backup start again.
         commits = self.database.in_doubt
-        with self.database.transaction() as connection:
+        with self.database.transaction(exclusive=True) as connection:
             nobody = {"key": ANYONE, "model": "", "request_id": ""}
             now, receipt = int(self.clock()), secrets.token_bytes(32)
             number = _RECORD.run(connection, **nobody, time=now, evaluations=0, receipt=receipt)[0].id

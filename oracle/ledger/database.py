@@ -75,14 +75,17 @@ class Database:
             raise
 
     @contextlib.contextmanager
-    def transaction(self, *, patient: bool = False) -> Iterator[sa.Connection]:
+    def transaction(self, *, patient: bool = False, exclusive: bool = False) -> Iterator[sa.Connection]:
         """Durable when the block ends. One that writes should do so first, since that is what takes the lock.
 
-        A `patient` one may take as long as it needs.
+        A `patient` one may take as long as it needs. An `exclusive` one starts with the lock that its commit needs,
+        which in SQLite without a write-ahead log waits for readers too.
         """
         with self._connection() as connection, connection.begin():
             if patient and not self._sqlite:
                 connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
+            if exclusive and self._sqlite:
+                connection.exec_driver_sql("BEGIN EXCLUSIVE")
             yield connection
 
     def read(self, statement: Statement, **values: int | str | bytes) -> list[Any]:

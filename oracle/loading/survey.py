@@ -1,8 +1,7 @@
 """What running a graph shows: the type and shape of every value, and whether rows and runs affect one another."""
 
-import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,12 +10,12 @@ import torch
 
 from ...core.trial import ROWS, Trial, agree
 from .graph import TORCH_DTYPES, downstream, name_of
+from .growth import Batch, Growth, RowSizes, growths
 from .session import Session
-
-Batch = Mapping[str, torch.Tensor]
 
 # These mix rows, though a trial batch may happen not to show it.
 _MIXING = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_RECURRENT = ("DynamicQuantizeLSTM", "GRU", "LSTM", "Loop", "RNN", "Scan")
 
 
 class Fact(NamedTuple):
@@ -24,46 +23,25 @@ class Fact(NamedTuple):
     shape: tuple[int, ...]
 
 
-class RowSizes(NamedTuple):
-    """The values that one row makes in a pass: in its largest tensor, and in all.
-
-    `growth` is how many times the surveyed row's size its inputs have. `excess` is the part of `total` that comes from
-    growing faster than that, as attention does.
-    """
-
-    largest: int
-    total: int
-    growth: float
-    excess: int
-
-
-class _Term(NamedTuple):
-    """The tensors whose sizes are their inputs' growth to this `power`, times these numbers of values a row."""
-
-    power: float
-    largest: float
-    total: float
-
-
 @dataclass(frozen=True)
 class Survey:
-    """`values` are at `rows` rows. `by_row` names those whose first axis is the batch's. `weights` is a count."""
+    """`values` are at `rows` rows. `by_row` names those whose first axis is the batch's.
+
+    `weights` is a count. A `recurrent` graph may read them again for each position of a row, with no value to show it.
+    """
 
     rows: int
     values: Mapping[str, Fact]
     by_row: frozenset[str]
-    terms: tuple[_Term, ...]
+    growths: tuple[Growth, ...]
     weights: int
+    recurrent: bool
     independent_rows: bool
     repeatable: bool
 
     def row_sizes(self, inputs: Batch) -> RowSizes:
         """For rows of these shapes, which may differ from those surveyed where inputs have free dimensions."""
-        growth = max(math.prod(x.shape[1:]) * self.rows / self.size(name) for name, x in inputs.items())
-        largest = max(term.largest * growth**term.power for term in self.terms)
-        total = sum(term.total * growth**term.power for term in self.terms)
-        excess = sum(term.total * max(0, growth**term.power - growth) for term in self.terms)
-        return RowSizes(max(1, math.ceil(largest)), math.ceil(total), growth, math.ceil(excess))
+        return RowSizes(*(max(column) for column in zip(*(one.at(inputs) for one in self.growths), strict=True)))
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.values[name].shape if name in self.values else ()
@@ -112,24 +90,13 @@ def survey(model: ir.Model, trial: Trial) -> Survey:
     sizes = {name: first[name].numel() / rows for name in from_data}
     weights = sum(math.prod(facts[name].shape) for name in graph.initializers if name in facts)
     del first
-    return Survey(rows, facts, frozenset(by_row), _terms(sizes, trial, run), weights, independent, repeatable)
-
-
-def _terms(sizes: Mapping[str, float], trial: Trial, run: Callable[[Batch], Batch]) -> tuple[_Term, ...]:
-    """How these sizes of a row's values grow, from a second run at another size. With no such run, linearly."""
-    growth, resized = 1.0, sizes
-    for other in trial.resized():
-        with contextlib.suppress(Exception):
-            values = run(batch := other.batch())
-            resized = {name: values[name].numel() / (trial.fixed_rows or ROWS) for name in sizes}
-            ratios = (resized[name] / sizes[name] for name in batch)
-            growth = max(ratios, key=lambda ratio: abs(math.log(ratio)))
-            break
-    by_power: dict[float, list[float]] = {}
-    for name, size in sizes.items():
-        power = 1.0
-        if growth != 1 and size and resized[name]:
-            # Borders and class tokens blur the power, so it is rounded to a half, and the larger run sets the factor.
-            power = max(0, round(2 * math.log(resized[name] / size, growth)) / 2)
-        by_power.setdefault(power, []).append(resized[name] / growth**power if growth > 1 else size)
-    return tuple(_Term(power, max(factors), sum(factors)) for power, factors in by_power.items())
+    return Survey(
+        rows=rows,
+        values=facts,
+        by_row=frozenset(by_row),
+        growths=growths(sizes, trial, run),
+        weights=weights,
+        recurrent=any(node.op_type in _RECURRENT for node in graph.all_nodes()),
+        independent_rows=independent,
+        repeatable=repeatable,
+    )

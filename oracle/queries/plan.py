@@ -88,13 +88,22 @@ def plan(model: Model, query: Query, mount: Mount | None = None, caller: str = "
     # The rules may keep a copy of each value in 16 bits.
     kept_bytes = sizes[1] * (4 if model.chooser.narrow == torch.float32 else 6)
     chunk = fixed or next(evenly(rows, chunk)).stop
-    # A probe also needs the unprobed pass, and a direction reads the weights once more.
-    passes = math.ceil(rows / chunk) * (1 + (len(query.probes) if isinstance(query.probes, WeightDirections) else 0))
-    values = (query.evaluations + (fixed or query.rows)) * row.total + passes * facts.weights
     waits = isinstance(engine, DifferenceEngine) and engine.kernels.waits
-    light = not waits and engine.hardware.is_light(values + query.offset.work(model.description))
+    light = not waits and engine.hardware.is_light(_values_touched(model, query, chunk, row.total))
     tight = engine.device.type == "cpu" and 3 * chunk >= fitting
     return Plan(model, query, engine, chunk, mount, kept_bytes, caller, light, tight)
+
+
+def _values_touched(model: Model, query: Query, chunk: int, values_a_row: int) -> int:
+    """A measure of a query's work: about how many values it makes, and how many weights it reads."""
+    facts = model.prepared.survey
+    evaluations = query.evaluations + (model.prepared.trial.fixed_rows or query.rows)  # with the unprobed pass
+    reads = math.ceil(query.rows * max(query.draws, query.label_draws) / chunk)
+    if facts.recurrent:
+        reads = evaluations * max(max(x.shape[1:], default=1) for x in query.inputs.values())
+    elif isinstance(query.probes, WeightDirections):
+        reads *= 1 + len(query.probes)
+    return evaluations * values_a_row + reads * facts.weights + query.offset.work(model.description)
 
 
 def _sharing(model: Model, probes: Probes | None) -> tuple[int, int]:

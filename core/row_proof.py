@@ -110,7 +110,11 @@ def keeps_rows_apart(model: onnx.ModelProto, row: tuple[int, ...]) -> bool:
     """Whether that is proved for float32 rows of this shape. The graph has one input, and no subgraphs."""
     graph = model.graph
     data = {graph.input[0].name}
+    made = {"", *data, *(weight.name for weight in graph.initializer)}
     for proto in graph.node:
+        if not made.issuperset(proto.input):  # the runtime takes nodes in any order, and the proof does not
+            return False
+        made.update(proto.output)
         if proto.op_type != "Shape" and data.intersection(_operands(proto)):
             data.update(filter(None, proto.output))
     try:

@@ -19,6 +19,15 @@ from .units import Units
 _LABEL, _VOTES, _DRAWN, _SETTLED = range(4)
 
 
+def deciding_votes(terms: Terms) -> dict[str, object]:
+    """The terms that decide the votes, as JSON has them. Radii do so only where rows stop early."""
+    fields: dict[str, object] = json.loads(json.dumps({"data": terms.data} | asdict(terms)))
+    del fields["units"]
+    if not terms.sequential:
+        del fields["radii"]
+    return fields
+
+
 class Count:
     """One row of `table` for each of the data. The `journal` has the requests that the table does not include yet."""
 
@@ -73,13 +82,7 @@ class Count:
 
     @property
     def _identity(self) -> dict[str, object]:
-        """What decides the votes. The radii do so only where rows stop early, and then other data comes first."""
-        fields = {"data": self._terms.data} | asdict(self._terms) | {"seed": self._seed}
-        del fields["units"]
-        if not self._terms.sequential:
-            del fields["radii"]
-        identity: dict[str, object] = json.loads(json.dumps(fields))
-        return identity
+        return deciding_votes(self._terms) | {"seed": self._seed}
 
     def _counted(self, rows: torch.Tensor, votes: torch.Tensor, look: Look) -> torch.Tensor:
         """The first `n0` draws choose the class, and are never counted."""

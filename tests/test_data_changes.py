@@ -20,8 +20,7 @@ Y = np.arange(len(X)) % 4
 
 @pytest.fixture(params=["copied", "read in place"])
 def size(request, monkeypatch):
-    if request.param == "read in place":
-        monkeypatch.setattr("zoracle.client.data.archives.WHOLE_BYTES", 1 << 10)
+    monkeypatch.setattr("zoracle.client.data.archives.IN_MEMORY_BYTES", 1 << (30 if request.param == "copied" else 10))
 
 
 def save(path, x=X, y=Y):

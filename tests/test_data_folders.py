@@ -121,6 +121,13 @@ def test_a_folder_that_is_no_class_does_not_shift_the_labels(tmp_path, stray):
     assert everything(read(tmp_path, count=3, classes="sorted")).targets.tolist() == [0, 1, 2]
 
 
+def test_confirming_an_odd_class_leaves_a_run_its_data(tmp_path, monkeypatch):
+    lay_out(tmp_path, ["cat", "dog", "misc"])
+    confirmed = read(tmp_path, count=3, classes="sorted").fingerprint
+    monkeypatch.setattr("zoracle.client.data.folders._NO_CLASS", re.compile("nothing"))
+    assert read(tmp_path, count=3).fingerprint == confirmed
+
+
 def test_joined_folders_must_agree_on_classes(tmp_path):
     folders = [lay_out(tmp_path / "a", ["cat", "dog"]), lay_out(tmp_path / "b", ["ant", "cat"])]
     with pytest.raises(errors.InvalidArgument, match="--classes"):

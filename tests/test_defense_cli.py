@@ -58,11 +58,11 @@ def test_a_caller_with_a_key_tunes_defends_certifies_and_predicts(ran, net_file,
         predicted, _ = ran("predict", at, *test, "--plugin", "robust", "--sigma", 0.3)
         spent = sum(each["evaluations"] for each in (tuned, defended, plain, found, predicted))
         assert ran("describe", at)[0]["remaining"] == 10**6 - spent
-        # The same command again has nothing left to ask.
-        assert (
-            ran("certify", at, *counting, "--plugin", "robust", "--out", "certified")[0]["accuracy"]
-            == found["accuracy"]
+        # The same command again has nothing left to ask, even for another radius.
+        again, _ = ran(
+            "certify", at, *counting, "--radius", 0.1, "--plugin", "robust", "--out", "certified", *baselines
         )
+        assert again["accuracy"].items() > found["accuracy"].items()
         assert server.spent == spent
         ran("predict", at, *test, "--plugin", "robust", "--out", "labels.csv")
 

@@ -40,6 +40,7 @@ APART = [
     "a = Shape<start=2>(x)  b = Cast<to=1>(a)  y = Div(x, b)",
 ]
 MIXING = [
+    "j = Flatten(i)  i = Abs(x)  a = ReduceMax(j)  b = Max(a, one)  y = Div(x, b)",
     "a = ReduceMax(x)  b = Max(a, six)  y = Div(x, b)",
     "a = ReduceMean(x, zero)  y = Sub(x, a)",
     "y = Softmax<axis=0>(x)",

@@ -60,6 +60,7 @@ def test_padding_and_separators_never_move_a_subject(number, zeros, separators):
 
 def test_different_people_stay_apart():
     ids = [*range(3000), *(f"P{n:04}" for n in range(3000)), *(2**62 + n for n in range(9)), "李明", "李朋", "12e34"]
+    assert len(set(canonical_ids(["0-0", "0-1", "3E-101", "3E-102"], str))) == 4
     ids += [hashlib.sha256(bytes([n])).hexdigest() for n in range(256)]
     assert len(set(canonical_ids(ids, str))) == len(ids)
 

@@ -95,7 +95,9 @@ class _Bench:
         self._task, self._results, self._progress = task, results, progress
         self._simulated = task.model.description.path == "simulated"
         known = results.tasks.get(task.name)
-        if known and (known["fingerprint"], known["simulated"]) != (task.fingerprint, self._simulated):
+        self._identity = {"fingerprint": task.fingerprint, "simulated": self._simulated}
+        self._identity["loss_version"] = task.model.description.loss_versions.get(task.loss, "")
+        if known and any(known.get(name, value) != value for name, value in self._identity.items()):
             raise BadFile(
                 f"{results.folder} holds runs of {task.name} with another model, data or oracle; choose another "
                 "folder, or add --force"
@@ -135,8 +137,7 @@ class _Bench:
                 found, _ = Calibrating(setting, _CALIBRATION_BUDGET).run(model, space.gauge if space else weight_gauge)
             self._results.tasks[task.name] = {
                 "about": task.about,
-                "fingerprint": task.fingerprint,
-                "simulated": self._simulated,
+                **self._identity,
                 "device": about.device,
                 "loss": task.loss,
                 "dimension": dimension(about, space),

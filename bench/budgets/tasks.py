@@ -33,8 +33,7 @@ class Task:
     @property
     def fingerprint(self) -> str:
         about, data = self.model.description, (self.train, self.validation, self.test)
-        loss = self.loss + about.loss_versions.get(self.loss, "")
-        return "/".join([about.revision, self.model.plugin_digest, loss, *(rows.fingerprint for rows in data)])
+        return "/".join([about.revision, self.model.plugin_digest, self.loss, *(rows.fingerprint for rows in data)])
 
 
 def own_task(

@@ -52,7 +52,9 @@ def evaluate(
                     used, rows, loss=loss, checkpoint=checkpoint, resume=not force, progress=progress
                 )
             fields = {"accuracy": score.accuracy, "loss": score.loss, "rows": score.rows}
-            output.result(fields | {"evaluations": score.rows * model.description.label_draws}, as_json)
+            # Another server is also asked for trial rows.
+            evaluations = max(score.rows * model.description.label_draws, model.spent)
+            output.result(fields | {"evaluations": evaluations}, as_json)
 
 
 @grouped(connection=options.CONNECTION, reading=options.DATA)

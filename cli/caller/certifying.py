@@ -1,16 +1,20 @@
 """What `zoracle certify` writes and prints."""
 
+import contextlib
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ...client import RemoteModel
 from ...client.data import Rows
+from ...core.checkpoint import Checkpoint
 from ...defense import Certificates
+from ...defense.counting import deciding_votes
 from ...defense.fidelity import fidelity
-from ...protos.errors import InvalidArgument
+from ...protos.errors import BadFile, InvalidArgument
 from .. import output
 
 _RESULTS = _JSON, _TABLE, _CURVE, _PICTURE = "certificates.json", "certificates.csv", "curve.png", "denoised.png"
@@ -59,11 +63,16 @@ class Folder:
 
 
 def votes_file(folder: Path | None, beside: Certificates | None = None) -> Path | None:
-    """A baseline's is named after the terms of the run that it stands `beside`, so no earlier one's is met."""
-    # Only the first sentence of the units is part of a name, as in folders of format 1.
-    terms = beside and replace(beside.terms, units=beside.terms.units.partition(". ")[0])
-    digest = hashlib.sha256(repr(terms).encode()).hexdigest()[:8]
-    return folder and folder / (f"{UNDEFENDED}-{digest}.votes" if beside else "votes")
+    """A baseline's votes are those that were bought on the terms of the run that it stands `beside`, if any were."""
+    if folder is None or beside is None:
+        return folder and folder / "votes"
+    terms = deciding_votes(beside.terms)
+    del terms["plugin"]
+    for file in sorted(folder.glob(f"{UNDEFENDED}-*.votes")):
+        with contextlib.suppress(BadFile):
+            if (saved := Checkpoint.at(file, "tally")) and terms.items() <= saved.fields["terms"].items():
+                return file
+    return folder / f"{UNDEFENDED}-{hashlib.sha256(json.dumps(terms).encode()).hexdigest()[:8]}.votes"
 
 
 def text(found: Certificates, baselines: Mapping[str, Certificates]) -> str:

@@ -188,7 +188,8 @@ def predict(
             with shown() as progress:
                 found = defense.predict(used, read, device=device, progress=progress, **saving, **settings).tolist()
             evaluations = len(found) * n
-        fields = {"rows": len(found), "abstained": found.count(-1) / len(found), "evaluations": evaluations}
+        fields = {"rows": len(found), "abstained": found.count(-1) / len(found)}
+        fields["evaluations"] = max(evaluations, model.spent)  # another server is also asked for trial rows
         if out is None:
             output.result(fields | {"labels": found}, as_json, "\n".join(map(str, found)))
         else:

@@ -15,12 +15,12 @@ from numpy.lib import format as npy
 
 from ...core.description import Description
 from ...protos.errors import BadFile, EmptyBatch
-from .arrays import WHOLE_BYTES, ArrayRows
+from .arrays import ArrayRows
 from .fields import pick, split
 from .files import FileArray
 from .options import DataOptions
 from .rows import Array
-from .spool import mapped
+from .spool import IN_MEMORY_BYTES, mapped
 
 # The fixed part of a zip member's header, which ends with the lengths of the two parts that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -79,7 +79,7 @@ def _array(stream: IO[bytes], size: int, source: str, place: tuple[Path, int] | 
         raise EmptyBatch(f"{source} is empty")
     if min(shape, default=0) < 0 or needed > size - stream.tell():
         raise BadFile(f"{source} is damaged: it is too short for its shape, {list(shape)}")
-    if place and needed > WHOLE_BYTES and not fortran:
+    if place and needed > IN_MEMORY_BYTES and not fortran:
         return FileArray(place[0], place[1] + stream.tell(), dtype, shape)
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(stream, copy, _CHUNK_BYTES)

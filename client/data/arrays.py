@@ -19,7 +19,7 @@ from .rows import Array, Batch, Rows, Where, among, spread
 from .targets import TargetFit
 
 # Up to this size, an array is checked and hashed whole; past it, by rows that add up to the sample's size.
-WHOLE_BYTES = 1 << 28
+_WHOLE_BYTES = 1 << 28
 _SAMPLE_BYTES = 1 << 24
 
 
@@ -99,8 +99,8 @@ def settings(model: Description, options: DataOptions) -> object:
 
 
 def _sample(values: Array | FileArray, where: Where) -> tuple[Array, Where]:
-    if isinstance(values, np.ndarray) and values.nbytes <= WHOLE_BYTES:
-        return values, where
+    if values.nbytes <= _WHOLE_BYTES:
+        return values if isinstance(values, np.ndarray) else values[np.arange(len(values))], where
     # Each row may cost a read from the disk, however short it is.
     indices = spread(len(values), min(1024, max(2, _SAMPLE_BYTES * len(values) // values.nbytes)))
     return values[indices], among(where, indices)

@@ -31,7 +31,8 @@ class Stamp:
 
     def changed(self) -> BadFile:
         return BadFile(
-            f"{self.path} has changed while it was in use; put it back as it was to go on, or start afresh with it"
+            f"{self.path} has changed while it was in use; run again to go on if its content is as it was, and "
+            "otherwise start afresh"
         )
 
     @contextlib.contextmanager

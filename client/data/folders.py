@@ -1,10 +1,12 @@
 """Folders of images, with a folder for each class. An image is decoded when it is taken."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from PIL import Image
 
 from ...core.description import FREE, Description
-from ...protos.errors import BadFile, EmptyBatch, InvalidArgument, WrongShape
+from ...protos.errors import BadFile, EmptyBatch, InvalidArgument, WrongLabel, WrongShape
 from .arrays import settings
 from .distances import Distortion
 from .fields import Fields
@@ -23,11 +25,17 @@ from .options import DataOptions, listed, option, some
 from .rows import Array, Batch, Rows, among, concatenated, digest, spread
 from .targets import TargetFit
 
-# Pillow only names these, or has another program draw them.
-_NO_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
+# Pillow only names these, or has another program draw them. Icons adorn a folder, and .pcd is mostly a point cloud.
+_NO_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF", "CUR", "ICNS", "ICO", "PCD"}
 # These may need a Pillow plugin. They are listed so that such photos are refused, not passed over.
 _BY_PLUGIN = (".avif", ".heic", ".heif", ".jxl")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+# What people call images that have no class, or a part of the data. One of these in place of a class shifts the labels.
+_NO_CLASS = re.compile(
+    r"[\W_]*(un-?(sorted|label+ed|classified|categori[sz]ed|titled folder)|misc(ellaneous)?|to[ _-]?(do|sort)"
+    r"|te?mp|backup|new folder|duplicates?|test(ing)?|val(idation)?|training)[\W_\d]*|.*\Wcopy[\W\d]*",
+    re.IGNORECASE,
+)
 # The last bytes of a whole file, for the formats that photos mostly come in.
 _ENDINGS = {".png": b"IEND\xaeB`\x82"} | dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif"), b"\xff\xd9")
 _CHECKED_FILES, _HASHED_FILES = 2048, 64
@@ -42,6 +50,9 @@ class FolderRows(Rows):
         self.source, self._spec = str(root), model.inputs[0]
         self._settings, self._collator = settings(model, options), Collator(model, options)
         self._files, names = listing(root, options)
+        if options.classes == "sorted" and any(map(_NO_CLASS.fullmatch, set(names))):
+            # The option then only confirms the usual order, so a run that began without it is of the same data.
+            self._settings = settings(model, replace(options, classes=None))
         self._stamps = [*map(Stamp.of, self._files)]
         self._sizes = np.array([stamp.size for stamp in self._stamps])
         self._targets = None
@@ -167,6 +178,11 @@ def _require_classes(root: Path, folders: list[str], loose: list[str], options: 
         raise BadFile(
             f"{root} holds {some(folders)}, which look like splits; give one of them, "
             f"or set {option('classes')} if they are classes"
+        )
+    if options.classes is None and (stray := next(filter(_NO_CLASS.fullmatch, folders), None)):
+        raise WrongLabel(
+            f"{root} holds the folder {stray!r}, which may be none of the model's classes and would shift the others; "
+            f"list it in {option('ignore')}, or set {option('classes')} to 'sorted' if it is a class"
         )
 
 

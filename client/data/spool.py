@@ -11,7 +11,7 @@ import numpy as np
 from .rows import Array
 
 # A memory map holds a file descriptor, which is not worth spending on a small array.
-_IN_MEMORY_BYTES = 1 << 22
+IN_MEMORY_BYTES = 1 << 22
 
 
 class Spool:
@@ -39,4 +39,4 @@ def mapped(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...], order:
     """The array in a temporary file, which no other program can cut short. It outlives the file object."""
     file.flush()
     array = np.memmap(file, dtype, "r", 0, shape, order)
-    return np.array(array) if array.nbytes <= _IN_MEMORY_BYTES else np.asarray(array)
+    return np.array(array) if array.nbytes <= IN_MEMORY_BYTES else np.asarray(array)

@@ -14,12 +14,6 @@ from .options import DataOptions, listed, option, some
 from .rows import Array, Where, first
 
 _WHOLE = re.compile(r"[+-]?\d{1,15}([.,]0{1,2})?")
-# What people call rows that have no class, or a part of the data. One of these in place of a class shifts the labels.
-_NO_CLASS = re.compile(
-    r"[\W_]*(un-?(sorted|label+ed|classified|categori[sz]ed|titled folder)|misc(ellaneous)?|to[ _-]?(do|sort)"
-    r"|te?mp|backup|new folder|duplicates?|test(ing)?|val(idation)?|training)[\W_\d]*|.*\Wcopy[\W\d]*",
-    re.IGNORECASE,
-)
 
 
 class TargetFit:
@@ -132,11 +126,6 @@ def _sorted_classes(names: list[str], codes: Array, classes: int, options: DataO
     if options.classes is None:
         if len({name.casefold() for name in names}) < classes or any(map(_WHOLE.fullmatch, names)):
             raise WrongLabel(f"{place}, and the classes {some(names)} may hold a slip; correct it, or {remedy}")
-        if stray := [label for label, name in enumerate(names) if _NO_CLASS.fullmatch(name)]:
-            raise WrongLabel(
-                f"{where(first(codes == stray[0]))} has the class {names[stray[0]]!r}, which may be none of the "
-                f"model's and would shift the others; take its rows out and {remedy}, or to 'sorted' if it is a class"
-            )
         if names != sorted(names, key=_as_people_sort):
             raise WrongLabel(
                 f"{place}, and the classes {some(names)} sort in more than one way; "

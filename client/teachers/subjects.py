@@ -17,14 +17,14 @@ from ...protos.errors import InvalidArgument
 from ..data.rows import Where
 
 # What programs and people write where they have no id: as it stands, and then in its canonical form.
-_MISSING_CODE = re.compile(r"-(1|9+)([.,]0*)?|0+([-/ ]0+)+|#.+[!?]|\\n")
+_MISSING_CODE = re.compile(r"-(1|9+)([.,]0*)?|(?=.*00)0+([-/ ]0+)+|#.+[!?]|\\n")
 _MISSING_WORD = re.compile(
     "|na|nan|nat|inf|nil|null|none|noid|blank|empty|missing|undefined|unk|unknown|unspecified|unassigned|tbd|anonymous"
     "|redacted|notavailable|notapplicable|notknown|x{3,}"
 )
 _DECIMAL = re.compile(r"([+-]?\d+)[.,](\d*)")
-# The exponent needs a sign or a point before it, since 12e34 is more likely hexadecimal.
-_SCIENTIFIC = re.compile(r"[+-]?\d([.,]\d+e[+-]?|e[+-])\d{1,3}")
+# The exponent needs a plus or a point before it, since 12e34 is more likely hexadecimal, and 3E-101 a room.
+_SCIENTIFIC = re.compile(r"[+-]?\d([.,]\d+e[+-]?|e\+)\d{1,3}")
 _DECIMALS_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]000")
 _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 _SEPARATORS = re.compile(r"[\W_]+")

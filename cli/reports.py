@@ -70,6 +70,8 @@ def private_fields(about: "PrivateDescription", budget: "PrivateBudget") -> dict
 
 
 def private_text(about: "PrivateDescription", budget: "PrivateBudget", notes: tuple[str, ...] = (), **more: Any) -> str:
+    from ..core.privacy import rounded_down
+
     model = about.model
     lines = {
         "private_model": f"{model.name}, version {model.version}",
@@ -79,7 +81,7 @@ def private_text(about: "PrivateDescription", budget: "PrivateBudget", notes: tu
         "teachers": f"1, by DP-SGD at epsilon {about.training_epsilon:.3g}" if about.training_mu else about.teachers,
         "budget": f"epsilon {budget.epsilon:.3g} at delta {budget.delta:g}, for the whole data set",
         "epsilon_spent": budget.epsilon_spent,
-        "epsilon_remaining": budget.epsilon_remaining,
+        "epsilon_remaining": rounded_down(budget.epsilon_remaining),
     }
     return "\n".join([output.table(output.spaced(lines | more)), *(f"note: {note}" for note in notes)])
 

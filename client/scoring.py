@@ -107,9 +107,9 @@ def _paying(
     about, report = model.description, Reporter(progress)
     quote = len(rows) * about.label_draws
 
-    def placed(seed: int | None) -> Placed:
-        done = 0
-        report(job, 0, len(rows), quote=quote, note=f"{job} {len(rows):,} rows takes {quote:,} evaluations")
+    def placed(seed: int | None, paid: int = 0) -> Placed:
+        done, resumed = 0, f", of which {paid:,} are paid for already" if paid else ""
+        report(job, 0, len(rows), quote=quote, note=f"{job} {len(rows):,} rows takes {quote:,} evaluations{resumed}")
         for places, batch in batches(rows, torch.arange(len(rows)), about, seed):
             yield places, batch
             report(job, done := done + len(places), len(rows), evaluations=done * about.label_draws)
@@ -138,7 +138,7 @@ def _paying(
             require_budget(model, quote + pin.evaluations, job)
         journal = (saved and saved.journal) or Journal()
         with pin.saving(checkpoint, saved, lambda: Checkpoint({}, identity, "scores", journal.copy()), journal):
-            yield model.tagged(Tag(journal.name, journal)), placed(0)
+            yield model.tagged(Tag(journal.name, journal)), placed(0, journal.evaluations)
 
 
 def labels_of(targets: torch.Tensor, classes: int) -> torch.Tensor | None:

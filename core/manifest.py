@@ -174,6 +174,12 @@ def teachers_folder(out: PathLike, data_set: DataSet, force: bool) -> Iterator[F
     folder = Folder(Path(out), data_set, secrets.token_hex(16))
     if not force and any((folder.path / name).exists() for name in (MANIFEST, AUXILIARY)):
         raise BadFile(f"{out} holds teachers already; choose another folder, or set force (--force) to replace them")
+    with contextlib.suppress(BadModel):
+        if Manifest.read(folder.path / MANIFEST).data_set != data_set.id:
+            raise BadFile(
+                f"{out} holds teachers of another data set. If it is the same data, give the ledger and the name that "
+                "they were made with, or its budget would start afresh; otherwise choose another folder"
+            )
     data_set.require_current(folder.path)
     try:
         folder.path.mkdir(exist_ok=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import ROUND_DOWN, Context
 from fractions import Fraction
 
 from ..protos.errors import InvalidArgument
@@ -118,3 +119,8 @@ def _boundary(holds: Callable[[float], bool], high: float) -> tuple[float, float
     while low < (middle := (low + high) / 2) < high:
         low, high = (middle, high) if holds(middle) else (low, middle)
     return low, high
+
+
+def rounded_down(epsilon: float) -> float:
+    """To four digits, for showing what is left, so that it can be asked for. The inverse's own error is forgiven."""
+    return float(Context(4, ROUND_DOWN).create_decimal(f"{epsilon:.7g}"))

@@ -78,7 +78,7 @@ def locked(path: PathLike | None, waiting: Callable[[], object] | None = None) -
         except OSError as error:
             raise BadFile(f"cannot write {path}: {error.strerror}") from error
         if waiting is None:
-            raise BadFile(f"another run is writing {path}; wait for it to end, or choose another name")
+            raise BadFile(f"another run is writing {path}; wait for it to end")
         waiting()
         time.sleep(_LOCK_POLL_SECONDS)
     try:

@@ -89,7 +89,7 @@ def certify(
             job = "certifying" + ", should no row stop early," * sequential
             require_budget(model, count.to_come - ballots.asked + pin.evaluations, job)
         with pin.saving(checkpoint, saved, count.checkpoint, count.journal) as save:
-            tell(quote=most, note=ballots.quote(n0 + n, len(plan.looks)))
+            tell(quote=most, note=ballots.quote(n0 + n, len(plan.looks)) + _paid(count.evaluations + ballots.asked))
             for _ in count.steps(ballots):
                 save()
                 tell()
@@ -135,11 +135,21 @@ def predict(
         pin = _pin(model, voters, name, sigma)
         require_budget(model, total - found.done * n - ballots.asked + pin.evaluations, "predicting")
         with pin.saving(checkpoint, saved, found.checkpoint, found.journal) as save:
-            report("predicting", found.done * n, total, quote=total, note=ballots.quote(n))
+            report(
+                "predicting",
+                found.done * n,
+                total,
+                quote=total,
+                note=ballots.quote(n) + _paid(found.done * n + ballots.asked),
+            )
             for _ in found.steps(ballots, n, alpha, about.classes):
                 save()
                 report("predicting", found.done * n, total, evaluations=found.done * n)
     return found.labels
+
+
+def _paid(evaluations: int) -> str:
+    return f"; {evaluations:,} are paid for already" if evaluations else ""
 
 
 def _pin(model: RemoteModel, voters: Voters, name: str, sigma: float) -> Pin:

@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import secrets
 import signal
@@ -36,6 +37,13 @@ def state(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "state" / secrets.token_hex(8)
     monkeypatch.setenv("XDG_STATE_HOME", str(folder))
     return folder / "zoracle"
+
+
+@pytest.fixture
+def short_jobs(request, monkeypatch):
+    """However slow the machine, no job on a CPU seems long enough to compile for. Its kernels would come too late."""
+    if not request.node.get_closest_marker("gpu") or request.config.getoption("--pretend-cuda"):
+        monkeypatch.setattr("zoracle.oracle.difference.kernels._WORTH_SECONDS", math.inf)
 
 
 @pytest.fixture(scope="session")

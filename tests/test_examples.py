@@ -152,12 +152,11 @@ def test_resnet18_trunk(hub):
     assert example("resnet18_trunk.py")["trunk"](32)(torch.rand(2, 3, 8, 8)).shape == (2, 512)
 
 
-SLOW = {"labels": 3, "methods": 6, "unseen": 2, "cifar": 5}
+SLOW = {"single": 2, "labels": 3, "methods": 6, "unseen": 2, "cifar": 5}
 
 
-@pytest.mark.parametrize(
-    ("job", "students"), [("single", 2), *(pytest.param(*each, marks=pytest.mark.full) for each in SLOW.items())]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("job", "students"), SLOW.items())
 def test_measure_privacy(job, students, request, capsys):
     if job == "cifar":
         request.getfixturevalue("hub")

@@ -27,6 +27,7 @@ from zoracle.oracle.difference import operators
 from zoracle.oracle.queries.chunk import Way
 from zoracle.protos.errors import ZoracleError
 
+pytestmark = pytest.mark.usefixtures("short_jobs")
 PROMISES = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
 CONSTANTS = {
     "zero": torch.tensor(0.0),

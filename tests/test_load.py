@@ -43,6 +43,7 @@ def stacks(monkeypatch):
 
     monkeypatch.setattr(Choice, "differences", slowly)
     monkeypatch.setattr(Hardware, "stack", lambda *_, **__: 1)
+    monkeypatch.setattr(Hardware, "is_light", lambda *_: False)
     return done
 
 
@@ -61,8 +62,7 @@ def in_progress(server):
     return server.oracle.registry.get_sample_value("zoracle_calls_in_progress")
 
 
-def test_a_heavy_caller_cannot_starve_a_light_one(net_file, tmp_path, batch, stacks, monkeypatch):
-    monkeypatch.setattr(Hardware, "is_light", lambda *_: False)
+def test_a_heavy_caller_cannot_starve_a_light_one(net_file, tmp_path, batch, stacks):
     with serve(net_file, tunable="*", keys=True, ledger=tmp_path / "ledger") as server, raw(server.address) as stub:
         heavy, light = (Keys(server.oracle.database).create(name, ["cnn"], PERMISSIONS) for name in ("heavy", "light"))
         with connect(server.address, key=light) as model, endless(stub, batch, 32, bearer(heavy)):

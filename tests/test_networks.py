@@ -16,6 +16,7 @@ from zoracle.oracle import check, serve
 from zoracle.oracle.queries import chooser
 from zoracle.oracle.queries.chunk import Way
 
+pytestmark = pytest.mark.usefixtures("short_jobs")
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
 
 
@@ -181,7 +182,7 @@ def test_a_model_that_16_bits_fail_is_carried_in_float32(tmp_path, audited_at_on
 
 
 def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
-    _, file, x, y, coordinates = network("mlp", True, folder)
+    _, file, x, y, coordinates = network("resnet", True, folder)
     environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     arguments = file, "--tunable", "*", "--compile", "always", "--precision", "float32", "--device", "cpu"
     with (
@@ -190,7 +191,7 @@ def test_a_machine_without_a_compiler_still_answers(folder, tmp_path):
         connect(address) as model,
     ):
         for _ in range(2):
-            assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("mlp", True, folder, 5e-3)) < 1e-3
+            assert relative_error(asked(model, x, y, coordinates, 5e-3), exact("resnet", True, folder, 5e-3)) < 1e-3
     assert (tmp_path / "log").read_text().count("running without torch.compile") == 1
 
 

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from services import wait_until, write_config
 from support import ZORACLE, small_cnn
 from typer.testing import CliRunner
-from wire import ask, raw, request
+from wire import outcome, raw, request
 
 from zoracle.cli.main import app
 from zoracle.client import connect, export
@@ -169,7 +169,8 @@ def test_sighup_reloads_and_sigterm_drains_and_lets_a_reload_end(net_file, tmp_p
         process.send_signal(signal.SIGHUP)
         wait_until(held.exists)
         process.terminate()
-        wait_until(lambda: ask(stub, type(message)())[1] == "UNAVAILABLE")
+        # gRPC may leave a call that arrives just as it stops unanswered, until the drain is over.
+        wait_until(lambda: outcome(lambda: stub.QuickQuery(type(message)(), timeout=0.5))[1] == "UNAVAILABLE")
         gate.touch()
         assert [reply.losses.shape for reply in running] == [[12]]
     with pytest.raises(subprocess.TimeoutExpired):

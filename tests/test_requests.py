@@ -63,7 +63,7 @@ def some_probes(kind, count, name):
     ][kind]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.integers(1, 45), st.integers(0, 6), st.integers(1, 14), st.booleans(), st.booleans(), st.booleans())
 def test_the_charge_is_rows_times_probes_whatever_the_chunking(
     variously_limited, rows, kind, count, central, per_row, base

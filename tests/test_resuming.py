@@ -505,6 +505,7 @@ def test_a_last_checkpoint_that_cannot_be_written_costs_neither_the_result_nor_a
     def full(*_):
         raise BadFile("cannot write run: No space left on device")
 
+    monkeypatch.setattr("zoracle.core.checkpoint._SAVE_SECONDS", 1000)
     with monkeypatch.context() as patch, pytest.warns(match="No space left"):
         tuned = run("mezo", progress=lambda now: now.done == 3 and patch.setattr(Checkpoint, "save", full))
     assert tuned.status == "finished"

@@ -23,6 +23,7 @@ from zoracle.oracle.difference.rules import RULES
 from zoracle.oracle.queries import chooser
 from zoracle.oracle.queries.chunk import Way
 
+pytestmark = pytest.mark.usefixtures("short_jobs")
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
 ROWS, CLASSES = 6, 5
 

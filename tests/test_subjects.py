@@ -96,3 +96,11 @@ def test_a_placeholder_is_no_id(placeholder):
 def test_an_id_that_might_split_a_person_is_refused(ids, message):
     with pytest.raises(InvalidArgument, match=message):
         canonical_ids(ids, str)
+
+
+@pytest.mark.parametrize("filler", ["ditto", "Same as above", "siehe oben"])
+def test_a_word_that_fills_in_for_ids_is_refused_with_a_count(filler):
+    ids = [one for number in range(30) for one in (f"P{number}", filler)]
+    with pytest.raises(InvalidArgument, match=r"^1 has no subject id.* 29 more, up to row 59"):
+        canonical_ids(ids, str)
+    assert len(set(canonical_ids([*ids[::2], "beef", "beef"], str))) == 31

@@ -171,7 +171,7 @@ def test_crops_and_flips_are_shifted_copies(layout):
     assert {x.numpy().tobytes() for x in found} == possible
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in (1, 2, 3))])
 def test_200_rows_never_buy_a_worse_model(trained, seed):
     rows = slice(900 + 100 * seed, 1100 + 100 * seed)
     with served(trained, tunable="*") as model:

@@ -55,6 +55,8 @@ def evaluate(
             # Another server is also asked for trial rows.
             evaluations = max(score.rows * model.description.label_draws, model.spent)
             output.result(fields | {"evaluations": evaluations}, as_json)
+        if "losses" not in model.description.queries:
+            output.say("there is no loss, since the owner offers you only labels")
 
 
 @grouped(connection=options.CONNECTION, reading=options.DATA)

@@ -22,6 +22,7 @@ DataSetName = Annotated[str, typer.Option("--data-set", metavar="NAME", help="As
 Out = Annotated[Path, typer.Option(metavar="FOLDER", help="For the teachers, their manifest and an oracle.toml.")]
 Replace = Annotated[bool, typer.Option("--force", help="Replace the teachers in --out. Its oracle.toml stays.")]
 _LEDGER = "privacy.ledger"
+_NO_LEDGER = "if there was one, put it back: a new one knows of no spending. Otherwise, `zoracle data-sets create`"
 _SUBJECTS = (
     "Whose each sensitive row is: the name of a column or array in it, a .npy or .txt file of ids, 'name:REGEX' for "
     "an id in each image's file name, or 'each-row' to declare that every row is a different person."
@@ -53,11 +54,13 @@ def create(
 @data_sets.command("list")
 def show(ledger: Ledger = _LEDGER, as_json: Json = False) -> None:
     """Show each data set's budget and each key's share, as epsilon."""
+    from ...core.privacy import rounded_down
     from ...oracle.ledger import DataSets
 
-    with opened_ledger(ledger, "`zoracle data-sets create`") as database:
+    with opened_ledger(ledger, _NO_LEDGER) as database:
         lines = _budgets(DataSets(database))
-    rows = [[f"{cell:.4g}" if isinstance(cell, float) else cell or "" for cell in line.values()] for line in lines]
+    rounded = [line | {"epsilon_remaining": rounded_down(line["epsilon_remaining"])} for line in lines]
+    rows = [[f"{cell:.4g}" if isinstance(cell, float) else cell or "" for cell in line.values()] for line in rounded]
     header = ["data set", "key", "delta", "epsilon", "spent", "remaining", "suggested teachers"]
     output.result({"budgets": lines}, as_json, output.columns([header, *rows]))
 
@@ -195,9 +198,11 @@ def compare(
 
 def _budgets(store: "DataSets") -> list[dict[str, Any]]:
     from ...core.privacy import mu_within, suggested_teachers
+    from ...oracle.ledger import Marks
 
     lines = []
     for data_set in store.all():
+        store.verified(Marks(data_set.id))  # an older copy would show too little
         for key, budget in [(None, store.budget(data_set.id)), *sorted(store.shares(data_set).items())]:
             line: dict[str, Any] = {"data_set": data_set.name, "key": key}
             line |= {name: getattr(budget, name) for name in ("delta", "epsilon", "epsilon_spent", "epsilon_remaining")}

@@ -11,7 +11,7 @@ import torch
 
 from ...core import storage
 from ...core.checkpoint import Checkpoint
-from ...core.privacy import PrivateBudget, epsilon_of_cost, limit_of, mu_within
+from ...core.privacy import PrivateBudget, epsilon_of_cost, mu_within, rounded_down
 from ...core.private_query import PrivateAnswer, PrivateQuery, checked_private
 from ...core.progress import Reporter
 from ...protos.errors import BadFile, BudgetExhausted
@@ -144,11 +144,10 @@ class Answers:
         unpaid = self.plan[len(self._sds) + ("pending/rows" in self._tensors) :]
         cost, rows = sum(ask.cost for ask in unpaid), sum(ask.rows for ask in unpaid)
         if cost > budget.remaining:
-            left = round(budget.epsilon_remaining, 3)
-            left -= 0.001 * (limit_of(left, budget.delta) > budget.remaining)
             raise BudgetExhausted(
                 f"the queries cost epsilon {epsilon_of_cost(cost, budget.delta):.4g}, and the owner's budget has room "
-                f"for {left:g}; nothing was spent. Lower epsilon, or ask the owner for a share"
+                f"for {rounded_down(budget.epsilon_remaining):g}; nothing was spent. Lower epsilon or, with a key, ask "
+                "the owner for a larger share"
             )
         for whose, most in (("the owner's", budget.evaluations), ("your own", self._teachers.meter.remaining)):
             if most is not None and rows > most:

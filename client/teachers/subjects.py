@@ -5,6 +5,7 @@ import hmac
 import re
 import unicodedata
 import uuid
+from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
 from numbers import Integral
@@ -20,7 +21,7 @@ from ..data.rows import Where
 _MISSING_CODE = re.compile(r"-(1|9+)([.,]0*)?|(?=.*00)0+([-/ ]0+)+|#.+[!?]|\\n")
 _MISSING_WORD = re.compile(
     "|na|nan|nat|inf|nil|null|none|noid|blank|empty|missing|undefined|unk|unknown|unspecified|unassigned|tbd|anonymous"
-    "|redacted|notavailable|notapplicable|notknown|x{3,}"
+    "|redacted|notavailable|notapplicable|notknown|notrecorded|pending|x{3,}|ditto|idem|same|(sameas|as|see)above"
 )
 _DECIMAL = re.compile(r"([+-]?\d+)[.,](\d*)")
 # The exponent needs a plus or a point before it, since 12e34 is more likely hexadecimal, and 3E-101 a room.
@@ -30,6 +31,7 @@ _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 _SEPARATORS = re.compile(r"[\W_]+")
 # Unicode gives these letters no form without their accent.
 _PLAIN_LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
+_MOSTLY = 0.9
 _EXACT_IN_A_FLOAT = 1 << 53
 _ROUNDED = "which may have been rounded; store ids as text or as integers, with all their digits"
 
@@ -51,12 +53,13 @@ def canonical_ids(subjects: Iterable[object], where: Where) -> list[str]:
     leaves pairs such as 2020-007 and 2020-7: the first must equal 2020007. Such a pair is refused.
     """
     ids = []
+    missing: dict[int, str] = {}
     by_parts: dict[str, tuple[str, str]] = {}
     for row, subject in enumerate(subjects):
         text = _spelling(subject, where(row))
         one = _LEADING_ZEROS.sub("", _SEPARATORS.sub("", text))
         if _MISSING_CODE.fullmatch(text) or _MISSING_WORD.fullmatch(one):
-            raise InvalidArgument(f"{where(row)} has no subject id, only {text!r}; fill it in, or remove the row")
+            missing[row] = text
         earlier, spelling = by_parts.setdefault(_unpadded_parts(text), (one, text))
         if earlier != one:
             raise InvalidArgument(
@@ -64,7 +67,23 @@ def canonical_ids(subjects: Iterable[object], where: Where) -> list[str]:
                 "person, spell them alike, and otherwise make them differ in more than zeros"
             )
         ids.append(one)
+    if missing := missing or _fillers(ids):
+        first, *others = missing
+        more = f" (counting from 0), and so for {len(others):,} more, up to row {others[-1]}" if others else ""
+        raise InvalidArgument(
+            f"{where(first)} has no subject id, only {missing[first]!r}{more}; fill it in, or remove the row"
+        )
     return ids
+
+
+def _fillers(ids: list[str]) -> dict[int, str]:
+    """Find the rows of a word that stands among numbered ids, and far more often than any of them."""
+    counts = Counter(ids)
+    numbered = [count for one, count in counts.items() if any(map(str.isdecimal, one))]
+    if not numbered or len(numbered) < _MOSTLY * len(counts):
+        return {}
+    most = 2 * max(numbered)
+    return {row: one for row, one in enumerate(ids) if counts[one] > most}
 
 
 def _spelling(subject: object, place: str) -> str:

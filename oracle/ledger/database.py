@@ -139,7 +139,7 @@ class Database:
             try:
                 # SQLite would go on writing to a file that nobody can open again.
                 if self._file and self._file[0].stat().st_ino != self._file[1]:
-                    raise OSError("its file was replaced")
+                    raise OSError("its file was replaced; restart to use the new one")
                 connection = self._kept or self._engine.connect()
                 self._kept = None
                 try:

@@ -1,7 +1,9 @@
 """No key holds up another, or gets much more work than it pays for. Work is counted, never timed."""
 
 import contextlib
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -376,3 +378,31 @@ def test_a_request_whose_tensors_are_lifted_out_gets_the_same_answer_and_is_paid
         monkeypatch.setattr(parsing, "_LARGE_MESSAGE", 0)
         assert [answer(query) for _ in range(2)] == [(query.evaluations, expected), (0, expected)]
         assert answer(replace(query, inputs={name: x.flip(0)}))[0] == query.evaluations
+
+
+@pytest.mark.parametrize("method", ["Query", "QuickQuery"])
+@pytest.mark.parametrize(("token", "label", "reason"), [(0, 9, "WRONG_LABEL"), (9, 0, "MODEL_FAILED")])
+def test_a_request_that_ends_in_an_error_is_freed_without_the_collector(
+    method, token, label, reason, tmp_path, monkeypatch
+):
+    file = write_graph(
+        tmp_path / "m.onnx", "g (int64[N] i) => (float[N, 3] y) { y = Gather(w, i) }", {"w": torch.eye(3)}
+    )
+    read, real = [], Query.from_proto
+
+    def noted(*given):
+        read.append(weakref.ref((query := real(*given)).inputs["i"]))
+        return query
+
+    monkeypatch.setattr(Query, "from_proto", noted)
+    monkeypatch.setattr(guard, "note", lambda *_, **__: None)  # pytest would keep the record, and its traceback
+    with serve(file, output_kind="logits", path="general") as server, raw(server.address) as stub:
+        message = request(stub, torch.tensor([token]), [label], want_losses=True)
+        gc.disable()
+        try:
+            assert (
+                outcome(lambda: getattr(stub, method)(iter([message]) if method == "Query" else message))[1] == reason
+            )
+            wait_until(lambda: read[0]() is None, 10)
+        finally:
+            gc.enable()

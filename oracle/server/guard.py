@@ -91,9 +91,8 @@ class Guard:
         except grpc.RpcError:
             raise  # the caller has gone
         except Exception as error:
-            told = _told(error)
-            call.outcome = errors.reason(type(told))
-            context.abort_with_status(errors.to_status(told, call.charged))
+            # A variable that held the error would keep the request in a cycle, until Python's collector next runs.
+            context.abort_with_status(_status(_told(error), call))
         finally:
             self._calls.discard(call)
             self._record(method, call, time.monotonic() - began)
@@ -136,6 +135,11 @@ class Guard:
         fields = {"key": call.caller and call.caller.key, "model": call.model, "request_id": call.request_id}
         fields |= {"method": method, "outcome": outcome, "peer": call.context.peer()}
         note(level, "call", exc_info=False, **fields, charged=call.charged, seconds=round(seconds, 6))
+
+
+def _status(error: errors.ZoracleError, call: Call) -> grpc.Status:
+    call.outcome = errors.reason(type(error))
+    return errors.to_status(error, call.charged)
 
 
 def _end(call: Call, outcome: str) -> None:

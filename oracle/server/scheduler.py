@@ -20,6 +20,8 @@ from ..queries.plan import Plan
 
 # Long enough to pay for a change of threads, and short enough that another query hardly waits for it.
 _TURN_SECONDS = 0.02
+# Far longer than a light query takes, even on a busy machine.
+_LIGHT_TURN_SECONDS = 2.0
 # A call that waits for its turn, or for the end of it, gives an empty block this often.
 _SIGN_OF_LIFE_SECONDS = 2.0
 # After a short query in the main lane, other callers' turns are kept short for a while, since more may follow.
@@ -67,7 +69,7 @@ class Scheduler:
             return
 
         # A light query keeps the lane that it found free, or it could find itself behind a long turn after all.
-        length = _SHORT_SECONDS if plan.light else _TURN_SECONDS
+        length = _LIGHT_TURN_SECONDS if plan.light else _TURN_SECONDS
         turns = _Turns(work(replace(plan, hurried=lambda: self._is_hurried(caller))), wanted, length)
         with self._counted(caller):
             while turns.more:

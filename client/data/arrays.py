@@ -1,6 +1,6 @@
 """Rows that lie in arrays, whether in memory or in a file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -21,6 +21,7 @@ from .targets import TargetFit
 # Up to this size, an array is checked and hashed whole; past it, by rows that add up to the sample's size.
 _WHOLE_BYTES = 1 << 28
 _SAMPLE_BYTES = 1 << 24
+_PART_BYTES = 1 << 21
 
 
 class ArrayRows(Rows):
@@ -46,9 +47,10 @@ class ArrayRows(Rows):
         self._rows = count([*inputs.items(), *([] if targets is None else [("y", targets)])], source)
         self._fits: dict[str, InputFit] = {}
         for spec in model.inputs:
-            sample, where = _sample(inputs[spec.name], self._where)
-            self._fits[spec.name] = InputFit(sample, spec, options, source, table)
-            self._fits[spec.name].check(sample, where)
+            values = inputs[spec.name]
+            self._fits[spec.name] = fit_input = InputFit(values[np.arange(1)], spec, options, source, table)
+            for part, place in _checked_parts(values, self._where):
+                fit_input.check(part, place)
         self._targets = None
         if targets is not None:
             fit = TargetFit(targets, model, options, self._where)
@@ -96,6 +98,15 @@ def count(arrays: Sequence[tuple[str, Array | FileArray]], source: str) -> int:
 def settings(model: Description, options: DataOptions) -> object:
     """All but the data that decides what rows hold. Where the files lie does not."""
     return model.inputs, model.classes, replace(options, root=None, download=None)
+
+
+def _checked_parts(values: Array | FileArray, where: Where) -> Iterator[tuple[Array, Where]]:
+    """The rows of `_sample`. All of an array in a file are read a part at a time."""
+    if isinstance(values, np.ndarray) or values.nbytes > _WHOLE_BYTES:
+        yield _sample(values, where)
+        return
+    for indices in np.array_split(np.arange(len(values)), min(len(values), 1 + values.nbytes // _PART_BYTES)):
+        yield values[indices], among(where, indices)
 
 
 def _sample(values: Array | FileArray, where: Where) -> tuple[Array, Where]:

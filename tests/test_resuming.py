@@ -380,7 +380,7 @@ def test_distilling_that_is_killed_or_stopped_at_random_spends_epsilon_once(fate
     for attempt in range(sized(1, 10)):
         config, data_set = private_config(tmp_path, weights(24), epsilon=8)
         with serve(config) as one, serve(config) as other:
-            in_turn = itertools.cycle([one, other])
+            in_turn, earlier = itertools.cycle([one, other]), one.spent
 
             def taught(seed, in_turn=in_turn, attempt=attempt):
                 with connect(next(in_turn).address) as model:
@@ -392,7 +392,7 @@ def test_distilling_that_is_killed_or_stopped_at_random_spends_epsilon_once(fate
                     fate.ending(chance.randint(1, 3), error, chance.random() < 0.7),
                 ):
                     taught(seed)
-            assert taught(0).rows == one.spent
+            assert taught(0).rows == one.spent - earlier
         assert spent(data_set) == pytest.approx(mu_of(8, 1e-5) ** 2)
 
 

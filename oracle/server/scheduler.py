@@ -5,6 +5,7 @@ an express lane, which runs beside it.
 """
 
 import contextlib
+import functools
 import gc
 import sys
 import threading
@@ -52,10 +53,12 @@ class Scheduler:
         self._short_until: dict[str, float] = {}
         self._lock = threading.Lock()
 
-    def shared(self, plan: Plan, work: Work, caller: str, wanted: Callable[[], bool]) -> Iterator[Answer]:
+    def shared(
+        self, plan: Plan, work: Work, caller: str, wanted: Callable[[], bool], streams: bool
+    ) -> Iterator[Answer]:
         """The blocks of the plan's `work`, while they are `wanted`.
 
-        They leave between turns, so a slow reader holds none.
+        They leave between turns, so a slow reader holds none. A call that `streams` also gets empty ones as it waits.
         """
         query, hardware = plan.query, plan.engine.hardware
         with self._lock:
@@ -71,16 +74,13 @@ class Scheduler:
         # A light query keeps the lane that it found free, or it could find itself behind a long turn after all.
         length = _LIGHT_TURN_SECONDS if plan.light else _TURN_SECONDS
         turns = _Turns(work(replace(plan, hurried=lambda: self._is_hurried(caller))), wanted, length)
+        turn = functools.partial(self._main.run, caller, lambda: turns.take(hardware.compute))
         with self._counted(caller):
             while turns.more:
-                # Another thread waits in the lane, since this one may be held up by its reader just as its turn comes.
-                turn = self._waiters.submit(self._main.run, caller, lambda: turns.take(hardware.compute))
-                try:
-                    while not wait([turn], _SIGN_OF_LIFE_SECONDS).done:
-                        yield Answer()
-                finally:
-                    wait([turn])
-                turn.result()
+                if streams:
+                    yield from self._with_signs_of_life(turn)
+                else:
+                    turn()
                 yield from turns.done()
         if turns.were_short:
             now = time.monotonic()
@@ -89,6 +89,16 @@ class Scheduler:
 
     def close(self) -> None:
         self._waiters.shutdown()
+
+    def _with_signs_of_life(self, turn: Callable[[], None]) -> Iterator[Answer]:
+        """Another thread waits in the lane, since this one may be held up by its reader just as its turn comes."""
+        taken = self._waiters.submit(turn)
+        try:
+            while not wait([taken], _SIGN_OF_LIFE_SECONDS).done:
+                yield Answer()
+        finally:
+            wait([taken])
+        taken.result()
 
     def _is_hurried(self, caller: str) -> bool:
         return any(other != caller and time.monotonic() < until for other, until in self._short_until.items())

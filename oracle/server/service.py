@@ -111,7 +111,8 @@ class Service:
         call.charged, answered = charge.evaluations, 0
         try:
             yield pb.QueryReply(charged=charge.evaluations)
-            for block in streaming.messages(self._scheduler.shared(planned, work, call.who, call.context.is_active)):
+            blocks = self._scheduler.shared(planned, work, call.who, call.context.is_active, streams)
+            for block in streaming.messages(blocks):
                 answered += _evaluations(block, query) if streams else 0
                 yield block.to_proto()
         except Exception:
